@@ -1,0 +1,30 @@
+"""A shuffle that starts anywhere at once."""
+
+from collections.abc import Iterator, Sized
+
+from ._checks import MAX_WORD, integer, size_of
+from ._permutation import Permutation
+from ._resumable import ResumableSampler
+from ._share import Share
+
+
+class ShuffleSampler(ResumableSampler[int]):
+    """Every index once, in an order fixed by `seed` and the epoch, in constant memory.
+
+    Args:
+        dataset: a dataset, or its length.
+        seed: with `set_epoch`, the only source of the order.
+    """
+
+    def __init__(self, dataset: Sized | int, *, seed: int = 0) -> None:
+        size = size_of(dataset)
+        self._seed = integer("seed", seed, 0, MAX_WORD)
+        # The settings are ShardedSampler's, so that a run can move between one rank and many.
+        super().__init__(size, Share(), {"size": size, "seed": self._seed, "shuffle": 1})
+
+    def seek(self, position: int) -> None:
+        """Make the next pass of this epoch skip its first `position` indices."""
+        self._start_at(self.epoch, integer("position", position, 0, self._count))
+
+    def _items(self, epoch: int, positions: range) -> Iterator[int]:
+        return Permutation(self._count, self._seed, epoch).stream(positions)
