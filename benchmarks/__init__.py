@@ -1,0 +1,1 @@
+"""headrace beside its peers: `python -m benchmarks` and `python -m benchmarks.overheads`."""

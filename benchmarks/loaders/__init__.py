@@ -1,0 +1,5 @@
+"""One module for each library, so that a trial imports no other.
+
+A builder returns an iterable that makes one shuffled epoch each time it is iterated, and keeps its
+workers in between.
+"""

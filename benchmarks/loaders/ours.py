@@ -1,0 +1,23 @@
+"""headrace, given the dataset and arguments that torch is given."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import headrace
+from benchmarks.loaders.common import torch_arguments
+from benchmarks.spec import Job, Settings
+
+
+def stock(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
+    return headrace.DataLoader(dataset, **_arguments(job, settings))
+
+
+def stateful(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
+    return headrace.StatefulDataLoader(dataset, seed=0, **_arguments(job, settings))
+
+
+def _arguments(job: Job, settings: Settings) -> dict[str, Any]:
+    arguments = torch_arguments(job, settings)
+    if settings.get("decode") and job.device == "cuda":
+        arguments.update(device="cuda", pin_memory=False)
+    return arguments

@@ -1,0 +1,59 @@
+"""What is measured, as plain data.
+
+Code is named by strings, so that the driver imports no loader, and each trial only its own.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+
+
+def grid(**choices: list[Any]) -> list[Settings]:
+    """Every combination of the choices, starting with the first of each."""
+    distinct = [dict.fromkeys(values) for values in choices.values()]
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*distinct)]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    build: str
+    """`module:function` in `benchmarks.loaders`, called with the job, dataset and settings."""
+    candidates: list[Settings] = field(default_factory=lambda: [{}])
+    """Short trials choose among these. With none, it runs at the baseline's settings."""
+    requires: str | None = None
+    """The optional module without which it is skipped."""
+
+    @property
+    def ours(self) -> bool:
+        return self.build.startswith("ours:")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One epoch's work, the same for every contender."""
+
+    dataset: str
+    """A factory in `benchmarks.datasets`."""
+    samples: int
+    batch_size: int
+    device: str = "cpu"
+    """Where the first field of each batch must end up."""
+    id_field: int | str = 1
+    """The field of a batch whose rows start with their sample's index."""
+    recipe: str | None = None
+    """For images, the augmentation."""
+    folder: Path | None = None
+    """For images, where the epoch's files are laid out."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    job: Job
+    contenders: list[Contender]
+    """The first is the baseline."""
