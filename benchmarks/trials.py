@@ -1,5 +1,6 @@
 """What runs in a trial's process. Each trial yields its result while its loader is still alive."""
 
+import gc
 import os
 import pkgutil
 import platform
@@ -31,6 +32,8 @@ class Trial:
         start = time.perf_counter()
         self.build = pkgutil.resolve_name(f"benchmarks.loaders.{build}")
         self.import_seconds = time.perf_counter() - start
+        # The imports leave a full collection due, which would stall whoever happens to trigger it.
+        gc.collect()
 
     def __enter__(self) -> "Trial":
         self.loader = self.build(self.job, self.dataset, **self.settings)

@@ -33,29 +33,31 @@ class ThreadPool:
 
 
 class EventLoop:
-    """Tasks on one asyncio loop, which runs on the consumer's thread."""
+    """Tasks on one asyncio loop, which runs undisturbed on a thread of its own."""
 
     def __init__(self, job: Job, dataset: Any, in_flight: int) -> None:
         self.job = job
         self.dataset = dataset
         self.in_flight = in_flight
+        self.batches: SimpleQueue[list[Any]] = SimpleQueue()
         self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
     def __iter__(self) -> Iterator[Any]:
+        epoch = asyncio.run_coroutine_threadsafe(self._epoch(), self.loop)
+        for _ in range(self.job.samples // self.job.batch_size):
+            yield self.batches.get()
+        epoch.result()
+
+    async def _epoch(self) -> None:
         indices = iter(range(self.job.samples))
-        samples: asyncio.Queue[Any] = asyncio.Queue()
+        samples: list[Any] = []
 
         async def lane() -> None:
             for index in indices:
-                samples.put_nowait(await self.dataset[index])
+                samples.append(await self.dataset[index])
+                if len(samples) == self.job.batch_size:
+                    self.batches.put(list(zip(*samples, strict=True)))
+                    samples.clear()
 
-        async def batch() -> list[Any]:
-            return [await samples.get() for _ in range(self.job.batch_size)]
-
-        lanes = [self.loop.create_task(lane()) for _ in range(self.in_flight)]
-        for _ in range(self.job.samples // self.job.batch_size):
-            yield list(zip(*self.loop.run_until_complete(batch()), strict=True))
-        self.loop.run_until_complete(asyncio.gather(*lanes))
-
-    def close(self) -> None:
-        self.loop.close()
+        await asyncio.gather(*(lane() for _ in range(self.in_flight)))

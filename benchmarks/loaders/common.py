@@ -1,5 +1,6 @@
 """Pieces that several contenders share."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ from torchvision.io import ImageReadMode, decode_image
 
 from benchmarks.datasets import MEAN, STD
 from benchmarks.spec import Job, Settings
+
+# Trials decide how many workers are too many.
+warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 def torch_arguments(job: Job, settings: Settings) -> dict[str, Any]:

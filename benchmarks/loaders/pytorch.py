@@ -1,6 +1,5 @@
 """torch's own loader."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,6 @@ from torchvision.transforms import v2
 from benchmarks.datasets import MEAN, STD, Step, recipe
 from benchmarks.loaders.common import normalised, read_tensor, torch_arguments
 from benchmarks.spec import Job
-
-# Trials decide how many workers are too many.
-warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 def stock(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
