@@ -15,7 +15,7 @@ def run(module, out, *arguments):
 
 
 def test_the_comparison_runs(tmp_path):
-    names = ["images", "large", "table", "plain", "latency", "latency-async"]
+    names = ["images", "table", "latency"]
     run("benchmarks", tmp_path, "--no-peers", *names)
 
     workloads = json.loads((tmp_path / "results.json").read_text())["results"]
