@@ -1,0 +1,64 @@
+"""Walking a nested sample or batch."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+
+def replace(data: Any, kind: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
+    """`data` with each instance of `kind` converted, in mappings, sequences and dataclasses.
+
+    `data` is never changed, and a container in which nothing changes is returned as it is.
+    """
+    if isinstance(data, kind):
+        return convert(data)
+    if isinstance(data, (list, tuple)):
+        items = [replace(item, kind, convert) for item in data]
+        if all(new is old for new, old in zip(items, data, strict=True)):
+            return data
+        return _with_items(data, items)
+    if isinstance(data, Mapping):
+        changes = _changes(data, kind, convert)
+        return _with_entries(data, changes) if changes else data
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        fields = {field.name: getattr(data, field.name, None) for field in dataclasses.fields(data)}
+        if changes := _changes(fields, kind, convert):
+            data = copy.copy(data)
+            for name, value in changes.items():
+                object.__setattr__(data, name, value)  # frozen classes too
+    return data
+
+
+def replace_field(sample: Any, field: Any, value: Any) -> Any:
+    """A copy of `sample` whose position or key `field` holds `value`."""
+    if isinstance(sample, Mapping):
+        return _with_entries(sample, {field: value})
+    items = list(sample)
+    items[field] = value
+    return _with_items(sample, items)
+
+
+def _changes(
+    entries: Mapping[Any, Any], kind: type | tuple[type, ...], convert: Callable[[Any], Any]
+) -> dict[Any, Any]:
+    return {
+        key: new for key, old in entries.items() if (new := replace(old, kind, convert)) is not old
+    }
+
+
+def _with_items(data: Any, items: list[Any]) -> Any:
+    if isinstance(data, list):
+        clone = copy.copy(data)
+        clone[:] = items
+        return clone
+    return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+
+
+def _with_entries(data: Any, changes: dict[Any, Any]) -> Any:
+    if not isinstance(data, MutableMapping):
+        return type(data)({**data, **changes})
+    clone = copy.copy(data)
+    for key, value in changes.items():
+        clone[key] = value
+    return clone

@@ -1,0 +1,149 @@
+"""Chained options. The builder only records them, and checks each where it is given."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
+
+from headrace._options import Device, OnError, Options, WorkerType, check_count, refuse_unknown
+from headrace._resume.loader import StatefulDataLoader
+
+Loader = TypeVar("Loader", covariant=True)
+
+
+class Builder(Generic[Loader]):
+    """Immutable: each method returns a new builder. Each sets the keyword that it is named for."""
+
+    def __init__(
+        self, make: Callable[..., Loader], dataset: Any, given: Mapping[str, Any] | None = None
+    ) -> None:
+        self._make = make
+        self._dataset = dataset
+        self._given = given or {}
+
+    def batch_size(self, size: int | None) -> Builder[Loader]:
+        """`None` turns batching off."""
+        if size is not None:
+            check_count("batch_size", size, least=1)
+        return self._with(batch_size=None if size is None else int(size))
+
+    def shuffle(self, on: bool = True) -> Builder[Loader]:
+        return self._flag("shuffle", on)
+
+    def drop_last(self, on: bool = True) -> Builder[Loader]:
+        return self._flag("drop_last", on)
+
+    def sampler(self, sampler: Iterable[Any] | None) -> Builder[Loader]:
+        return self._instance("sampler", sampler, Iterable)
+
+    def batch_sampler(self, sampler: Iterable[Any] | None) -> Builder[Loader]:
+        return self._instance("batch_sampler", sampler, Iterable)
+
+    def generator(self, generator: torch.Generator | None) -> Builder[Loader]:
+        return self._instance("generator", generator, torch.Generator)
+
+    def collate_fn(self, collate: Callable[[Any], Any] | None) -> Builder[Loader]:
+        return self._instance("collate_fn", collate, Callable)
+
+    def transform(self, transform: Callable[[Any, Any], Any] | None) -> Builder[Loader]:
+        return self._option(transform=transform)
+
+    def decode(self, decode: Any = True) -> Builder[Loader]:
+        return self._option(decode=decode)
+
+    def num_workers(self, count: int) -> Builder[Loader]:
+        check_count("num_workers", count, least=0)
+        return self._with(num_workers=count)
+
+    def worker_type(self, kind: WorkerType) -> Builder[Loader]:
+        return self._option(worker_type=kind)
+
+    def worker_init_fn(self, initialise: Callable[[int], None] | None) -> Builder[Loader]:
+        return self._instance("worker_init_fn", initialise, Callable)
+
+    def multiprocessing_context(self, context: Any) -> Builder[Loader]:
+        if isinstance(context, str):
+            torch.multiprocessing.get_context(context)  # raises ValueError for an unknown name
+        return self._with(multiprocessing_context=context)
+
+    def persistent_workers(self, on: bool = True) -> Builder[Loader]:
+        """On by default, where there are workers."""
+        return self._flag("persistent_workers", on)
+
+    def item_concurrency(self, count: int) -> Builder[Loader]:
+        return self._option(item_concurrency=count)
+
+    def event_loop(self, loop: asyncio.AbstractEventLoop | None) -> Builder[Loader]:
+        return self._option(event_loop=loop)
+
+    def prefetch_depth(self, depth: int | None) -> Builder[Loader]:
+        """2 by default, unless `prefetch_factor` is given."""
+        return self._option(prefetch_depth=depth)
+
+    def prefetch_factor(self, factor: int) -> Builder[Loader]:
+        check_count("prefetch_factor", factor, least=1)
+        return self._with(prefetch_factor=factor)
+
+    def device_prefetch_depth(self, depth: int) -> Builder[Loader]:
+        return self._option(device_prefetch_depth=depth)
+
+    def pin_memory(self, on: bool = True) -> Builder[Loader]:
+        return self._flag("pin_memory", on)
+
+    def device(self, device: Device | None) -> Builder[Loader]:
+        return self._option(device=device)
+
+    def in_order(self, on: bool = True) -> Builder[Loader]:
+        return self._flag("in_order", on)
+
+    def timeout(self, seconds: float) -> Builder[Loader]:
+        if not (isinstance(seconds, int | float) and seconds >= 0):
+            raise ValueError(f"timeout must be a number of seconds, or 0 for none, not {seconds!r}")
+        return self._with(timeout=seconds)
+
+    def on_error(self, action: OnError) -> Builder[Loader]:
+        return self._option(on_error=action)
+
+    def max_errors(self, count: int) -> Builder[Loader]:
+        return self._option(max_errors=count)
+
+    def stateful(self, *, seed: int) -> Builder[StatefulDataLoader[Any]]:
+        """Build a `StatefulDataLoader`."""
+        check_count("seed", seed, least=0)
+        make: Any = self._make
+        if not issubclass(make, StatefulDataLoader):
+            make = StatefulDataLoader
+        return Builder(make, self._dataset, {**self._given, "seed": seed})
+
+    def build(self) -> Loader:
+        defaults = {
+            "prefetch_depth": None if "prefetch_factor" in self._given else 2,
+            "persistent_workers": self._given.get("num_workers", 0) > 0,
+        }
+        return self._make(self._dataset, **{**defaults, **self._given})
+
+    if not TYPE_CHECKING:  # a type checker should go on reporting unknown methods
+
+        def __getattr__(self, name):
+            known = (method for method in dir(Builder) if not method.startswith("_"))
+            refuse_unknown(name, known, AttributeError)
+
+    def _with(self, **given: Any) -> Builder[Loader]:
+        return Builder(self._make, self._dataset, {**self._given, **given})
+
+    def _option(self, **given: Any) -> Builder[Loader]:
+        Options(**given)
+        return self._with(**given)
+
+    def _flag(self, name: str, on: bool) -> Builder[Loader]:
+        if not isinstance(on, bool):
+            raise ValueError(f"{name} must be True or False, not {on!r}")
+        return self._with(**{name: on})
+
+    def _instance(self, name: str, value: object, kind: Any) -> Builder[Loader]:
+        if value is not None and not isinstance(value, kind):
+            raise ValueError(f"{name} must be None or of type {kind.__name__}, not {value!r}")
+        return self._with(**{name: value})

@@ -1,0 +1,1 @@
+"""The decode stage: a torchvision transform as a plan, and DALI to carry it out."""

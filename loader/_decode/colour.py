@@ -1,0 +1,94 @@
+"""Colour kernels. DALI's hue is an approximation, so these use torch on any device.
+
+With `pil` they round as Pillow does, and otherwise as torchvision does for tensors.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PILLOW_LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)
+_TENSOR_LUMA = (0.2989, 0.587, 0.114)
+
+
+def brightness(images: Tensor, factors: Sequence[float], pil: bool) -> Tensor:
+    pixels = _floats(images)
+    return _restored(pixels.mul_(_per_image(factors, pixels)), images)
+
+
+def contrast(images: Tensor, factors: Sequence[float], pil: bool) -> Tensor:
+    pixels = _floats(images)
+    mean = _luma(pixels, images, pil).mean((1, 2, 3), keepdim=True)
+    return _blend(pixels, mean.add_(0.5).floor_() if pil else mean, factors, images)
+
+
+def saturation(images: Tensor, factors: Sequence[float], pil: bool) -> Tensor:
+    pixels = _floats(images)
+    return _blend(pixels, _luma(pixels, images, pil), factors, images)
+
+
+def grey(images: Tensor, _: Any, channels: int, pil: bool) -> Tensor:
+    return _luma(_floats(images), images, pil).to(images.dtype).repeat(1, channels, 1, 1)
+
+
+def desaturate(images: Tensor, _: Any, pil: bool) -> Tensor:
+    return grey(images, None, images.shape[1], pil)
+
+
+def hue(images: Tensor, shifts: Sequence[float], pil: bool) -> Tensor:
+    pixels = _floats(images)
+    red, green, blue = pixels.split(1, dim=1)
+    value = torch.maximum(red, green).clamp_(min=blue)
+    chroma = value - torch.minimum(red, green).clamp_(max=blue)
+    # The angle in sixths of a turn, from 0 to 6. Masks multiply faster than `where` selects.
+    not_red = (value - red).sign_()
+    only_blue = (value - green).sign_().mul_(not_red)
+    rise = (green - blue).lerp_(blue - red, not_red).lerp_(red - green, only_blue)
+    angle = rise.div_(chroma.clamp(min=1e-12)).add_(not_red.add_(only_blue), alpha=2)
+    turns = angle.div_(6).add_(1).frac_()
+    if pil:  # which keeps hue and saturation in a byte each
+        steps = _per_image([int(shift * 255) % 256 for shift in shifts], pixels)
+        turns.mul_(255).floor_().add_(steps).div_(256).frac_().mul_(256 / 255)
+        chroma.mul_(255).div_(value.clamp(min=1)).floor_().mul_(value).div_(255)
+    else:
+        turns.add_(_per_image(shifts, pixels) + 1).frac_()
+    # A channel falls below `value` with the angle's distance from its own: red's is at 0.
+    opposite = pixels.new_tensor([0, 2 / 3, 1 / 3]).view(1, 3, 1, 1)
+    nearness = torch.add(turns, opposite, out=pixels).frac_().sub_(0.5).abs_()
+    result = nearness.mul_(6).sub_(2).clamp_(-1, 0).mul_(chroma).add_(value)
+    if not images.is_floating_point():
+        result = result.add_(0.5) if pil else result.mul_(255.999 / 255)
+    return _restored(result, images)
+
+
+def _floats(images: Tensor) -> Tensor:
+    dtype = torch.promote_types(images.dtype, torch.float32)
+    return images.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _restored(pixels: Tensor, like: Tensor) -> Tensor:
+    if like.is_floating_point():
+        return pixels.clamp_(0, 1).to(like.dtype)
+    # Floats reach bytes several times faster by way of integers.
+    return pixels.clamp_(0, 255).to(torch.int32).to(like.dtype)
+
+
+def _per_image(values: Sequence[float], like: Tensor) -> Tensor:
+    return like.new_tensor(values).view(-1, 1, 1, 1)
+
+
+def _blend(pixels: Tensor, base: Tensor, factors: Sequence[float], like: Tensor) -> Tensor:
+    return _restored(pixels.sub_(base).mul_(_per_image(factors, pixels)).add_(base), like)
+
+
+def _luma(pixels: Tensor, like: Tensor, pil: bool) -> Tensor:
+    if pixels.shape[1] == 1:
+        return pixels.clone()
+    red, green, blue = pixels.split(1, dim=1)
+    weights = _PILLOW_LUMA if pil else _TENSOR_LUMA
+    luma: Tensor = red.mul(weights[0]).add_(green, alpha=weights[1]).add_(blue, alpha=weights[2])
+    if like.is_floating_point():
+        return luma
+    return luma.add_(0.5).floor_() if pil else luma.floor_()

@@ -1,0 +1,121 @@
+"""A fast path for `TensorDataset`: one gather for each field, in place of a loop over rows."""
+
+import array
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import (
+    BatchSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from headrace import _seeds, _torch
+from headrace._fetch.recipe import Recipe
+from headrace._fetch.stacking import stacks_as_torch_does
+from headrace.collate._memory import Allocator, is_dense
+
+
+def is_table(recipe: Recipe) -> bool:
+    dataset = recipe.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return (
+        type(dataset) is TensorDataset
+        and recipe.batched
+        and recipe.collate_fn is default_collate
+        and recipe.transform is None
+        and recipe.decoding is None
+        and stacks_as_torch_does()
+        and tuple not in _torch.collate_rules
+    )
+
+
+def gather(dataset: Any, indices: Any, allocate: Allocator | None) -> list[torch.Tensor] | None:
+    """The collated rows, or None for what only the general path handles, errors included."""
+    try:
+        while type(dataset) is Subset:
+            subset, dataset = dataset.indices, dataset.dataset
+            indices = [subset[index] for index in as_list(indices)]
+        rows = _as_rows(indices)
+        if rows is None or not all(map(_is_plain, dataset.tensors)):
+            return None
+        try:
+            return [_select(tensor, rows, allocate) for tensor in dataset.tensors]
+        except IndexError:
+            return [
+                _select(tensor, rows.where(rows >= 0, rows + len(tensor)), allocate)
+                for tensor in dataset.tensors
+            ]
+    except (LookupError, TypeError, OverflowError, RuntimeError):
+        return None
+
+
+def as_list(indices: Any) -> Any:
+    return indices.tolist() if isinstance(indices, np.ndarray) else indices
+
+
+def slice_batches(sampler: Iterable[Any]) -> Iterable[Any]:
+    """The same batches as arrays, and the same draws at the same pulls, for the stock samplers."""
+    if type(sampler) is not BatchSampler:
+        return sampler
+    order = sampler.sampler
+    if type(order) is SequentialSampler or (
+        type(order) is RandomSampler
+        and not order.replacement
+        and order.num_samples == len(order.data_source)
+    ):
+        return _slices(order, sampler.batch_size, sampler.drop_last)
+    return sampler
+
+
+def _slices(
+    order: SequentialSampler | RandomSampler, size: int, drop_last: bool
+) -> Iterator[NDArray[np.int64]]:
+    count = len(order.data_source)
+    if isinstance(order, SequentialSampler):
+        for start in range(0, count - count % size if drop_last else count, size):
+            yield np.arange(start, min(start + size, count), dtype=np.int64)
+        return
+    generator = order.generator or torch.Generator().manual_seed(_seeds.draw(None))
+    rows = torch.randperm(count, generator=generator).numpy(force=True)
+    whole = count - count % size
+    for start in range(0, whole, size):
+        yield rows[start : start + size]
+    if order.generator is not None:
+        torch.randperm(count, generator=generator)  # torch draws and discards one when it runs out
+    if whole < count and not drop_last:
+        yield rows[whole:]
+
+
+def _as_rows(indices: Any) -> torch.Tensor | None:
+    if isinstance(indices, np.ndarray):
+        usable = indices.dtype == np.int64 and indices.ndim == 1 and indices.flags.carray
+        return torch.from_numpy(indices) if usable and len(indices) else None
+    # Other types, bool among them, index a tensor in other ways.
+    if type(indices) is list and set(map(type, indices)) == {int}:
+        return torch.frombuffer(array.array("q", indices), dtype=torch.int64)
+    return None
+
+
+def _is_plain(tensor: Any) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and is_dense(tensor)
+        and not tensor.requires_grad
+        and tensor.is_contiguous()
+    )
+
+
+def _select(tensor: torch.Tensor, rows: torch.Tensor, allocate: Allocator | None) -> torch.Tensor:
+    if allocate is None:
+        return tensor.index_select(0, rows)
+    out = allocate((len(rows), *tensor.shape[1:]), tensor.dtype)
+    return torch.index_select(tensor, 0, rows, out=out)

@@ -1,0 +1,1 @@
+"""`StatefulDataLoader`: batches that depend on their position alone, and exact resume."""

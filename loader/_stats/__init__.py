@@ -1,0 +1,1 @@
+"""How a loader explains itself: its stages, and where its time went."""

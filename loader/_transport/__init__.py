@@ -1,0 +1,1 @@
+"""Carries batches from a worker process to the trainer."""

@@ -1,0 +1,108 @@
+"""Pickles an object with its CPU tensors set aside, so that their bytes can go another way."""
+
+import ctypes
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from headrace._transport.layout import View, lay_out
+from headrace._transport.memory import SMALL_BYTES, Block, Bytes
+from headrace.collate._memory import is_dense
+
+Put = Callable[[int, int], Block]
+# The pickle, the tensors' storages, and the tensors. Plain data, which pickles quickly.
+Packet = tuple[Block, list[Block], list[View]]
+
+_unpacking: ContextVar[list[torch.Tensor]] = ContextVar("unpacking")
+
+
+def inline(address: int, nbytes: int) -> Block:
+    return ctypes.string_at(address, nbytes)
+
+
+def pack(message: Any, put: Put = inline) -> Packet:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    try:
+        pickler.dump(message)
+    except Exception as error:
+        raise pickle.PicklingError(f"cannot pickle {pickler.culprit()}: {error}") from error
+    body = np.frombuffer(file.getbuffer(), np.uint8)
+    spans, views = lay_out(pickler.tensors)
+    return put(body.ctypes.data, len(body)), [put(*span) for span in spans], views
+
+
+def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> Any:
+    body, blocks, views = packet
+    storages = [_storage(block, buffers, copy) for block in blocks]
+    token = _unpacking.set(
+        [
+            torch.empty(0, dtype=dtype, device="cpu").set_(storages[block], offset, shape, strides)
+            for block, dtype, offset, shape, strides in views
+        ]
+    )
+    try:
+        if isinstance(body, bytes):
+            return pickle.loads(body)
+        identity, offset, nbytes = body
+        return pickle.loads(buffers[identity][offset : offset + nbytes].data)
+    finally:
+        _unpacking.reset(token)
+
+
+def _storage(block: Block, buffers: Mapping[int, Bytes], copy: bool) -> torch.UntypedStorage:
+    """A storage of exactly the block's bytes, or `torch.save` would write the whole buffer."""
+    if isinstance(block, bytes):
+        storage = torch.UntypedStorage(len(block))
+        ctypes.memmove(storage.data_ptr(), block, len(block))
+        return storage
+    identity, offset, nbytes = block
+    data = torch.frombuffer(buffers[identity], dtype=torch.uint8, count=nbytes, offset=offset)
+    return (data.clone() if copy or nbytes < SMALL_BYTES else data).untyped_storage()
+
+
+class _Pickler(ForkingPickler):
+    """Multiprocessing's pickler, so that registered reducers apply, less torch's CPU sharing."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self._latest: Any = None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is not type or "<locals>" in value.__qualname__:
+            self._latest = value
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            if value.is_cpu and is_dense(value) and value.is_leaf:
+                self.tensors.append(value.resolve_conj().resolve_neg())
+                return _tensor, (
+                    len(self.tensors) - 1,
+                    kind is not torch.Tensor,
+                    value.requires_grad,
+                )
+        # Sparse, nested and quantized tensors and subclasses reduce to their storages.
+        elif kind is torch.UntypedStorage and value.device.type == "cpu":
+            self.tensors.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value))
+            return _whole_storage, (len(self.tensors) - 1,)
+        return NotImplemented
+
+    def culprit(self) -> str:
+        return getattr(self._latest, "__qualname__", f"a {type(self._latest).__qualname__} object")
+
+
+def _tensor(number: int, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    tensor = _unpacking.get()[number]
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _whole_storage(number: int) -> torch.UntypedStorage:
+    return _unpacking.get()[number].untyped_storage()

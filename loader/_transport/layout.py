@@ -1,0 +1,75 @@
+"""Which bytes of which storages a batch's tensors need, keeping their strides and aliasing."""
+
+from collections.abc import Iterator
+
+import torch
+
+# (address, length)
+Span = tuple[int, int]
+# (span number, dtype, storage offset, shape, strides)
+View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+
+_SLACK_BYTES = 256 * 1024
+_WIDEST_ELEMENT = 16
+
+
+def lay_out(tensors: list[torch.Tensor]) -> tuple[list[Span], list[View]]:
+    """The spans to send and a view for each tensor. The spans live as long as `tensors`."""
+    sharing: dict[torch.UntypedStorage, list[int]] = {}
+    for number, tensor in enumerate(tensors):
+        sharing.setdefault(tensor.untyped_storage(), []).append(number)
+
+    spans: list[Span] = []
+    views: dict[int, View] = {}
+
+    def send(members: list[int], start: int, end: int) -> None:
+        for number in members:
+            tensor = tensors[number]
+            offset = max(0, int(tensor.storage_offset()) - start // tensor.element_size())
+            views[number] = len(spans), tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
+        spans.append((tensors[members[0]].untyped_storage().data_ptr() + start, end - start))
+
+    for storage, members in sharing.items():
+        if not _is_wasteful(storage.nbytes(), members, tensors):
+            send(members, 0, storage.nbytes())
+            continue
+        # Rows of a whole dataset, say. Sending all of it with every batch would be quadratic.
+        for cluster, start, end in _clusters(members, tensors):
+            if not _is_wasteful(end - start, cluster, tensors):
+                send(cluster, start, end)
+                continue
+            for number in cluster:
+                tensors[number] = tensors[number].detach().clone()
+                send([number], 0, tensors[number].nbytes)
+    return spans, [views[number] for number in range(len(tensors))]
+
+
+def _is_wasteful(nbytes: int, members: list[int], tensors: list[torch.Tensor]) -> bool:
+    return nbytes > _SLACK_BYTES and (
+        nbytes - _SLACK_BYTES > 4 * sum(tensors[number].nbytes for number in members)
+    )
+
+
+def _clusters(
+    members: list[int], tensors: list[torch.Tensor]
+) -> Iterator[tuple[list[int], int, int]]:
+    """Groups of views that overlap, with the range of bytes that each group covers."""
+    cluster: list[int] = []
+    start = end = 0
+    for first, last, number in sorted((*_extent(tensors[n]), n) for n in members):
+        if cluster and first >= end:
+            yield cluster, start, end
+            cluster = []
+        if not cluster:
+            start = first - first % _WIDEST_ELEMENT
+        cluster.append(number)
+        end = max(end, last)
+    yield cluster, start, end
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    if not tensor.numel():
+        return 0, 0
+    first = int(tensor.storage_offset())
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.element_size(), (first + reach + 1) * tensor.element_size()

@@ -1,0 +1,1 @@
+"""The worker pool: processes or threads, and the CPU queue that they fill."""
