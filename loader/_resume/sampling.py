@@ -46,8 +46,17 @@ def chain(sampler: Any) -> list[Any]:
 
 def may_carry(sampler: Any) -> bool:
     """Whether an epoch's order may depend on the earlier ones, through the sampler's attributes."""
-    links = chain(sampler)
-    return not (_is_stock(links) or any(hasattr(link, "set_epoch") for link in links))
+    return not (is_stock(sampler) or any(hasattr(link, "set_epoch") for link in chain(sampler)))
+
+
+def is_stock(sampler: Any) -> bool:
+    kinds = map(type, chain(sampler))
+    return all(kind in _STOCK or kind.__module__.startswith("headrace.") for kind in kinds)
+
+
+def source_of(sampler: Any) -> Any:
+    """What may keep a state: torch's `BatchSampler` has none of its own."""
+    return sampler.sampler if type(sampler) is data.BatchSampler else sampler
 
 
 class Pass:
@@ -55,7 +64,7 @@ class Pass:
 
     def __init__(self, sampler: Iterable[Any], seed: int, position: Position) -> None:
         self._sampler = sampler
-        self._source = sampler.sampler if type(sampler) is data.BatchSampler else sampler
+        self._source = source_of(sampler)
         self._seed = seed
         self._position = position
         self._links = chain(sampler)
@@ -65,7 +74,7 @@ class Pass:
             for generator in owned
             if isinstance(generator, torch.Generator) and generator is not torch.default_generator
         }
-        self._draws_once = _is_stock(self._links) and not self._generators
+        self._draws_once = is_stock(sampler) and not self._generators
         self._began: float | None = time.monotonic()
         with self._isolated():
             if position.restored:
@@ -178,9 +187,3 @@ def _rest_of(iterator: Iterator[Any]) -> Iterator[Any]:
     """`iter()` on the iterator itself may rewind a sampler that is its own iterator."""
     while (index := next(iterator, _END)) is not _END:
         yield index
-
-
-def _is_stock(links: list[Any]) -> bool:
-    return all(
-        type(link) in _STOCK or type(link).__module__.startswith("headrace.") for link in links
-    )

@@ -3,13 +3,17 @@
 import copy
 import reprlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from headrace import _torch
 from headrace._messages import Progress
 from headrace._resume.position import Position
+from headrace._resume.sampling import is_stock, source_of
 from headrace._seeds import rank_and_world
+from headrace._snapshots import keeps_state
 
 VERSION = 1
 
@@ -50,6 +54,8 @@ def load(state: Any, loader: DataLoader[Any], seed: int) -> Position:
         _require_equal("streams", len(state["streams"]), max(1, loader.num_workers))
 
     state = copy.deepcopy(dict(state))
+    if state["stream_workers"] is None:
+        _check_sampler(state, loader, state["world_size"] == world_size)
     same_shard = (state["rank"], state["world_size"]) == (rank, world_size)
     history = state["history"]
     return Position(
@@ -82,6 +88,27 @@ def _fingerprint(loader: DataLoader[Any], seed: int) -> dict[str, Any]:
         if isinstance(loader.dataset, IterableDataset)
         else None,
     }
+
+
+def _check_sampler(state: Mapping[str, Any], loader: DataLoader[Any], same_world: bool) -> None:
+    sampler = _torch.index_sampler(loader)
+    source = source_of(sampler)
+    if state["sampler"] is None:
+        with suppress(TypeError, NotImplementedError):  # it has no length
+            # A sampler of the user's own may change its length from one epoch to the next.
+            if same_world and is_stock(sampler) and state["batches"] > len(loader):
+                raise ValueError(
+                    f"the state does not fit: it is {state['batches']} batches into an epoch, "
+                    f"and the loader's epoch has {len(loader)}"
+                )
+    elif (saved := state["sampler"][0]) is not None:
+        if not keeps_state(source):
+            raise ValueError(
+                f"the state does not fit: it holds the sampler's state {reprlib.repr(saved)}, "
+                f"and the loader's {type(source).__name__} has no load_state_dict"
+            )
+        if is_stock(source):  # ours, which can be tried out on a copy
+            copy.copy(source).load_state_dict(saved)
 
 
 def _require_equal(name: str, saved: Any, ours: Any) -> None:

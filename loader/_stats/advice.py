@@ -31,7 +31,7 @@ def advise(bottleneck: str, wait_share: float, tally: Tally, options: Options) -
         images = "" if options.decode else " If it decodes images, pass decode=True."
         return f"the dataset computes: {cure}.{images}"
     if bottleneck == "decode":
-        return f'decoding takes longest: pass device="cuda" if there is a GPU, or {cure}.'
+        return f'decoding takes longest: {cure}. If there is a GPU, pass device="cuda".'
     return f"{'collate_fn' if bottleneck == 'collate' else 'transform'} takes longest: {cure}."
 
 

@@ -1,0 +1,120 @@
+"""A stateful loader's batches depend on seed, epoch, rank and position, and on nothing else."""
+
+import multiprocessing
+import random
+
+import numpy as np
+import pytest
+import torch
+from long_run_datasets import Augmented, indices
+from torch.utils.data import DistributedSampler
+
+from headrace import DataLoader, StatefulDataLoader, sample_rng
+from support import assert_same
+
+
+def epochs(count=2, dataset=None, seed=7, **options):
+    loader = StatefulDataLoader(dataset or Augmented(), 3, shuffle=True, seed=seed, **options)
+    with loader:
+        return [list(loader) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": 1},
+        {"num_workers": 2, "prefetch_depth": 1},
+        {"num_workers": 3, "prefetch_depth": 7, "persistent_workers": True},
+        {"num_workers": 2, "prefetch_factor": 1},
+    ],
+)
+def test_workers_and_depths_change_nothing(options):
+    assert_same(epochs(**options), epochs())
+
+
+class Private(Augmented):
+    def __getitem__(self, index):
+        return index, sample_rng().random()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"item_concurrency": 4},
+        {"num_workers": 2, "worker_type": "thread"},
+        {"num_workers": 2, "item_concurrency": 4},
+    ],
+)
+def test_threads_keep_the_order_and_sample_rng(options):
+    assert_same(epochs(dataset=Private(), **options), epochs(dataset=Private()))
+
+
+def test_the_global_generators_are_neither_read_nor_moved():
+    def states():
+        return torch.get_rng_state(), random.getstate(), np.random.get_state()[1:3]
+
+    first = epochs()
+    torch.manual_seed(1), random.seed(2), np.random.seed(3)
+    before = states()
+    assert_same(epochs(), first)
+    assert_same(states(), before)
+
+
+def test_no_draw_repeats_across_generators_epochs_seeds_or_ranks(monkeypatch):
+    runs = epochs() + epochs(seed=8)
+    monkeypatch.setenv("RANK", "1")
+    other_rank = epochs()
+    draws = torch.cat([batch[:, 1:] for epoch in runs + other_rank for batch in epoch])
+    assert len(draws.unique()) == draws.numel()
+    assert indices(runs[0]) != indices(runs[1]) != indices(runs[3])
+    assert indices(other_rank[0]) == indices(runs[0])  # so that frameworks can split one order
+
+
+def test_each_iter_starts_the_next_epoch_unless_one_was_chosen():
+    expected = epochs(4)
+    loader = StatefulDataLoader(Augmented(), 3, shuffle=True, seed=7)
+    assert_same(next(iter(loader)), expected[0][0])
+    assert_same(list(loader), expected[1])
+    for _ in range(2):
+        loader.set_epoch(2)
+        assert_same(list(loader), expected[2])
+    assert_same(list(loader), expected[3])
+
+
+def test_set_epoch_on_the_sampler_chooses_the_epoch():
+    sampler = DistributedSampler(Augmented(), 1, 0)
+    loader = StatefulDataLoader(Augmented(), 10, sampler=sampler, seed=0)
+    sampler.set_epoch(5)
+    order = list(sampler)
+    assert indices(loader) == [order]
+    assert loader.state_dict()["epoch"] == 5
+
+
+def test_any_free_worker_takes_the_next_batch():
+    others_loaded = multiprocessing.Semaphore(0)
+
+    def first_waits_for_the_rest(index, sample):
+        if index:
+            others_loaded.release()
+            return True
+        return all(others_loaded.acquire(timeout=20) for _ in range(5))
+
+    loader = StatefulDataLoader(
+        range(6), None, num_workers=2, prefetch_depth=4, transform=first_waits_for_the_rest, seed=0
+    )
+    assert list(loader) == [True] * 6
+
+
+def test_the_builder_makes_one():
+    loader = DataLoader.builder(Augmented()).batch_size(3).shuffle().stateful(seed=7).build()
+    assert type(loader) is StatefulDataLoader
+    assert_same(list(loader), epochs(1)[0])
+
+
+def test_only_the_stateful_class_offers_to_resume():
+    assert not {"state_dict", "load_state_dict", "set_epoch"} & set(dir(DataLoader))
+
+
+def test_arrival_order_is_refused():
+    with pytest.raises(ValueError, match="leave in_order out"):
+        StatefulDataLoader(Augmented(), in_order=False, seed=0)
