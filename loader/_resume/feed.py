@@ -10,39 +10,10 @@ from torch.utils.data import DataLoader, IterDataPipe
 from headrace import _torch
 from headrace._fetch.recipe import Recipe
 from headrace._messages import Begin, Progress, Task
-from headrace._resume.position import Position
-from headrace._resume.sampling import Pass, chain, may_carry
+from headrace._resume.epochs import Run, notes
+from headrace._resume.sampling import Pass, may_carry
 from headrace._seeds import derive, generators_kept, seed_generators
 from headrace._workers.schedule import Ticket
-
-
-class Run:
-    """A loader's seed and position, and the rules for which epoch comes next."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self.position = Position()
-        self._samplers_epoch = 0
-
-    def move(self, position: Position, loader: DataLoader[Any]) -> None:
-        self.position = position
-        self._samplers_epoch = _samplers_epoch(loader)
-
-    def at_epoch(self, epoch: int) -> Position:
-        position = self.position
-        if position.started or position.epoch != epoch:
-            position = position.moved_to(epoch)
-        position.chosen = True
-        return position
-
-    def upcoming(self, loader: DataLoader[Any]) -> Position:
-        # Distributed scripts and frameworks call `set_epoch` on the sampler, not on the loader.
-        if (told := _samplers_epoch(loader)) != self._samplers_epoch:
-            return self.at_epoch(told)
-        position = self.position
-        if position.started or (position.finished and not position.chosen):
-            return position.moved_to(position.epoch + 1)
-        return position
 
 
 class PositionFeed:
@@ -76,10 +47,15 @@ class PositionFeed:
         else:
             if position.history is None and may_carry(sampler):
                 position.history = ()
-            self._pass = Pass(sampler, self._run.seed, position)
+            # A pass calls `set_epoch` too, and a note must hold only what others have said.
+            told = [(note, note.epoch) for note in notes(loader)]
+            try:
+                self._pass = Pass(sampler, self._run.seed, position)
+            finally:
+                for note, epoch in told:
+                    note.epoch = epoch
             begins = [Begin(position.epoch, key) for key in keys]
-        position.started, position.restored = True, False
-        self._run.move(position, loader)
+        self._run.start(position, loader)
         return begins, position.turn
 
     def pull(self) -> Ticket | None:
@@ -134,11 +110,3 @@ class PositionFeed:
             Begin(position.epoch, key, pipe_seed, progress)
             for key, progress in zip(keys, position.streams, strict=True)
         ]
-
-
-def _samplers_epoch(loader: DataLoader[Any]) -> int:
-    """What `set_epoch` last told the sampler, where it keeps that as torch's does."""
-    for link in chain(_torch.index_sampler(loader)):
-        if hasattr(link, "set_epoch") and isinstance(getattr(link, "epoch", None), int):
-            return int(link.epoch)
-    return 0

@@ -1,6 +1,7 @@
 """The loader that can be saved and resumed."""
 
 import asyncio
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -8,9 +9,11 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from headrace._dataloader import DataLoader
+from headrace._engine.iterator import LoaderIterator
 from headrace._options import Device, OnError, WorkerType, check_count
 from headrace._resume import state
-from headrace._resume.feed import PositionFeed, Run
+from headrace._resume.epochs import Run, listen_for_epochs, samplers_epoch
+from headrace._resume.feed import PositionFeed
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -69,6 +72,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         super().__init__(**arguments, **unknown)
         vars(self).setdefault("seed", seed)
         self._headrace_run = Run(int(seed))
+        listen_for_epochs(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter()` run this epoch. A loaded state of the same epoch is kept."""
@@ -87,3 +91,33 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _new_feed(self) -> PositionFeed:
         return PositionFeed(self._headrace_run)
+
+    def _new_iterator(self) -> LoaderIterator:
+        own = self._headrace
+        iterator = _Iterator(self, own.options, self._new_feed(), own.tally)
+        own.iterators.add(iterator)
+        return iterator
+
+
+class _Iterator(LoaderIterator):
+    """Heeds a sampler's `set_epoch` up to the first `next()`, as torch does without workers."""
+
+    def _begin(self, loader: Any) -> None:
+        super()._begin(loader)
+        # Weak, since a loader holds its persistent iterator.
+        self._unread: weakref.ref[StatefulDataLoader[Any]] | None = weakref.ref(loader)
+        self._epoch_at_iter = samplers_epoch(loader)
+        self._position = loader._headrace_run.position
+
+    def _next(self) -> Any:
+        if self._unread is not None:
+            self._first_read(self._unread())
+            self._unread = None
+        return super()._next()
+
+    def _first_read(self, loader: StatefulDataLoader[Any] | None) -> None:
+        if loader is None or self._closed or loader._headrace_run.position is not self._position:
+            return
+        told = samplers_epoch(loader) != self._epoch_at_iter
+        if loader._headrace_run.first_read(loader, told_since_iter=told):
+            self.rewind(loader)
