@@ -3,11 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from headrace._accelerate import enable_accelerate
 from headrace._dataloader import DataLoader
 from headrace._resume.loader import StatefulDataLoader
 from headrace._scope import sample_rng
 
-__all__ = ["DataLoader", "GraphDecoder", "ImageDecoder", "StatefulDataLoader", "sample_rng"]
+__all__ = [
+    "DataLoader",
+    "GraphDecoder",
+    "ImageDecoder",
+    "StatefulDataLoader",
+    "enable_accelerate",
+    "sample_rng",
+]
 
 if TYPE_CHECKING:
     from headrace._decode.graph_decoder import GraphDecoder
