@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserList, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -13,7 +14,7 @@ def replace(data: Any, kind: type | tuple[type, ...], convert: Callable[[Any], A
     """
     if isinstance(data, kind):
         return convert(data)
-    if isinstance(data, (list, tuple)):
+    if isinstance(data, (list, tuple, deque, UserList)):
         items = [replace(item, kind, convert) for item in data]
         if all(new is old for new, old in zip(items, data, strict=True)):
             return data
@@ -48,16 +49,21 @@ def _changes(
 
 
 def _with_items(data: Any, items: list[Any]) -> Any:
-    if isinstance(data, list):
+    if not isinstance(data, tuple):
         clone = copy.copy(data)
-        clone[:] = items
+        clone.clear()
+        clone.extend(items)
         return clone
     return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
 
 
 def _with_entries(data: Any, changes: dict[Any, Any]) -> Any:
     if not isinstance(data, MutableMapping):
-        return type(data)({**data, **changes})
+        entries = {**data, **changes}
+        try:
+            return type(data)(entries)
+        except TypeError:
+            return entries  # as `default_collate` does
     clone = copy.copy(data)
     for key, value in changes.items():
         clone[key] = value

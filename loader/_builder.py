@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
@@ -67,7 +68,8 @@ class Builder(Generic[Loader]):
     def multiprocessing_context(self, context: Any) -> Builder[Loader]:
         if isinstance(context, str):
             torch.multiprocessing.get_context(context)  # raises ValueError for an unknown name
-        return self._with(multiprocessing_context=context)
+            return self._with(multiprocessing_context=context)
+        return self._instance("multiprocessing_context", context, BaseContext)
 
     def persistent_workers(self, on: bool = True) -> Builder[Loader]:
         """On by default, where there are workers."""

@@ -50,7 +50,8 @@ class Failure(NamedTuple):
         kind = type(error)
         text = f"Caught {kind.__name__} {where}.\nOriginal {''.join(lines)}"
         # Another process cannot import a class that was defined in a function.
-        return cls(next(filter(_can_pickle, kind.__mro__)) if remote else kind, text)
+        bases = (base for base in kind.__mro__ if issubclass(base, BaseException))
+        return cls(next(filter(_can_pickle, bases)) if remote else kind, text)
 
     def exception(self) -> BaseException:
         try:

@@ -102,6 +102,8 @@ def _check_transform(transform: Any) -> None:
             "transform is called as transform(index, sample). "
             "Pass a torchvision transform as decode=... instead."
         )
+    if inspect.iscoroutinefunction(transform):
+        raise ValueError("transform is never awaited: await in the dataset's `__getitem__` instead")
     try:
         inspect.signature(transform).bind(0, None)
     except TypeError:

@@ -40,6 +40,8 @@ class AsyncIterator:
             # Closing waits for the samples' tasks, which may need this loop in order to end.
             await asyncio.to_thread(self._close)
             raise
+        finally:
+            del step  # with an error it would form a cycle with this frame, and keep workers alive
         if batch is _END:
             self._exhausted = True
             _lifetime.shut_down(self._thread)

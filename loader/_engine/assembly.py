@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from typing import Any
 
 from torch.utils import data
@@ -51,14 +52,19 @@ def start(
     tally: Tally,
     owner: object,
 ) -> tuple[Inline | Prefetching, Transfer]:
-    """Start the engine. It stops when `owner` is collected."""
+    """Start the engine. It stops when `owner`, which keeps the recipe, is collected.
+
+    The user's objects may refer to `owner`, as a `collate_fn` that is a method of the loader does.
+    An engine that is being watched holds on to them only where its threads need them.
+    """
     recipe = blueprint.recipe
     tally.set_layout(recipe.num_workers, blueprint.cpu_depth, blueprint.gpu_depth)
     source: Inline | Prefetching
     if not recipe.num_workers:
         finisher = _finisher(blueprint)
         source = Inline(recipe, finisher)
-        _lifetime.watch(owner, source)
+        if source.needs_stopping:
+            _lifetime.watch(owner, source)
         return source, finisher.transfer
 
     crew: Crew
@@ -69,7 +75,7 @@ def start(
         crew = ProcessCrew(recipe, loader.multiprocessing_context, seeds, buffers)
     schedule = _schedule(blueprint, loader)
     pool = Pool(crew, recipe.num_workers, blueprint.cpu_depth, loader.in_order, schedule)
-    source = Prefetching(pool, Watch(pool, recipe, loader.timeout), tally)
+    source = Prefetching(pool, Watch(pool, weakref.proxy(recipe), loader.timeout), tally)
     _lifetime.watch(owner, source)
     try:
         for worker in range(recipe.num_workers):

@@ -79,9 +79,8 @@ def _check_combination(loader: data.DataLoader[Any], options: Options) -> None:
 def _recipe(
     loader: data.DataLoader[Any], options: Options, positional: bool, decode: Setup | None
 ) -> Recipe:
-    rank, world_size = _seeds.rank_and_world()
-    if not (positional or _seeds.is_distributed()):
-        rank, world_size = 0, 1  # torch shards DataPipes by the process group alone
+    # Torch shards DataPipes by the process group alone.
+    rank, world_size = _seeds.rank_and_world() if positional or _seeds.is_distributed() else (0, 1)
     return Recipe(
         dataset=decode.dataset if decode else loader.dataset,
         collate_fn=loader.collate_fn,

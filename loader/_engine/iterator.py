@@ -167,8 +167,9 @@ class LoaderIterator(_torch.IteratorBase):
         if self._promised is not None and self._delivered > self._promised:
             warnings.warn(
                 f"Length of IterableDataset {self._recipe.dataset} was reported to be "
-                f"{self._promised}, but {self._delivered} batches have been fetched. With workers, "
-                "each reads a whole copy unless the dataset splits itself by get_worker_info().",
+                f"{self._promised}, but {self._delivered} samples have been fetched. "
+                "For multiprocessing data-loading, this may mean that each worker reads a whole "
+                "copy: the dataset must split itself by get_worker_info().",
                 stacklevel=4,
             )
         if self._transfer.device is None and type(result.batch) is not Uncollated:
@@ -195,9 +196,8 @@ class LoaderIterator(_torch.IteratorBase):
         for failure in result.tolerated:
             self._feed.errors += 1
             if self._feed.errors > most:
-                error = failure.exception()
-                add_note(error, f"More than max_errors={most} samples have failed in this epoch.")
-                raise error
+                # An error in a local would form a cycle with this frame, and keep workers alive.
+                raise _one_too_many(failure, most)
             logger.warning("on_error=%r: %s", on_error, failure.text)
             self._tally.add_error(on_error)
 
@@ -207,3 +207,9 @@ class LoaderIterator(_torch.IteratorBase):
                 "a blocking `for` would stop the event_loop that loads the samples: "
                 "write `async for batch in loader`"
             )
+
+
+def _one_too_many(failure: Failure, most: int) -> BaseException:
+    error = failure.exception()
+    add_note(error, f"More than max_errors={most} samples have failed in this epoch.")
+    return error

@@ -31,6 +31,7 @@ class Inline:
         self._finisher = finisher
         self._positional = recipe.positional
         self._ticket: Ticket | None = None
+        self.needs_stopping = self._fetcher.overlaps or recipe.decoding is not None
 
     def begin(self, begins: Sequence[Begin], turn: int) -> None:
         self._isolated(partial(self._fetcher.begin, begins[0]))

@@ -33,7 +33,7 @@ def is_table(recipe: Recipe) -> bool:
         and recipe.transform is None
         and recipe.decoding is None
         and stacks_as_torch_does()
-        and tuple not in _torch.collate_rules
+        and not any(issubclass(tuple, kind) for kind in _torch.collate_rules)
     )
 
 
@@ -53,7 +53,7 @@ def gather(dataset: Any, indices: Any, allocate: Allocator | None) -> list[torch
                 _select(tensor, rows.where(rows >= 0, rows + len(tensor)), allocate)
                 for tensor in dataset.tensors
             ]
-    except (LookupError, TypeError, OverflowError, RuntimeError):
+    except Exception:
         return None
 
 

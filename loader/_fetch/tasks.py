@@ -1,6 +1,7 @@
 """Loads several samples at once, as tasks on an event loop."""
 
 import asyncio
+import inspect
 import os
 import threading
 from collections import deque
@@ -100,6 +101,8 @@ class TaskLanes:
         self._stopped = True
         with suppress(RuntimeError):  # the user's loop is closed, and its tasks with it
             self._loop.call_soon_threadsafe(self._cancel)
+        if runs_here(self._loop):
+            self._cancelled.set()  # the tasks cannot end before the caller returns to the loop
 
     def join(self, deadline: float) -> None:
         if (self._own or self._loop.is_running()) and not runs_here(self._loop):
@@ -171,11 +174,18 @@ class StreamReader:
             while (gather := await self._requests.get()) is not None:
                 await _load(gather, 0)
         finally:
-            if hasattr(self.iterator, "aclose"):
+            # Any other iterator may be the dataset itself, which the next epoch needs open.
+            if inspect.isasyncgen(self.iterator):
                 await self.iterator.aclose()
             while not self._requests.empty():
                 if unserved := self._requests.get_nowait():
                     unserved.fail(_cancelled())
+
+
+def _is_own_cancellation() -> bool:
+    """Whether a `CancelledError` is meant for this task, and not from something that it awaited."""
+    cancelling = getattr(asyncio.current_task(), "cancelling", None)  # Python 3.10 cannot tell
+    return cancelling is None or bool(cancelling())
 
 
 async def _load(gather: Gather, slot: int) -> None:
@@ -183,7 +193,8 @@ async def _load(gather: Gather, slot: int) -> None:
         gather.put(slot, await gather.load(slot))
     except asyncio.CancelledError:
         gather.fail(_cancelled())
-        raise
+        if _is_own_cancellation():
+            raise
     except BaseException as error:
         gather.fail(error)
 

@@ -19,11 +19,14 @@ Put = Callable[[int, int], Block]
 # The pickle, the tensors' storages, and the tensors. Plain data, which pickles quickly.
 Packet = tuple[Block, list[Block], list[View]]
 
+_HOOKS = {"__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__"}
+
 _unpacking: ContextVar[list[torch.Tensor]] = ContextVar("unpacking")
 
 
 def inline(address: int, nbytes: int) -> Block:
-    return ctypes.string_at(address, nbytes)
+    # `ctypes.string_at` takes the length as a C int.
+    return bytes((ctypes.c_char * nbytes).from_address(address))
 
 
 def pack(message: Any, put: Put = inline) -> Packet:
@@ -87,11 +90,21 @@ class _Pickler(ForkingPickler):
                     kind is not torch.Tensor,
                     value.requires_grad,
                 )
-        # Sparse, nested and quantized tensors and subclasses reduce to their storages.
+            if value.is_quantized:  # multiprocessing's reducer would lose the scale
+                return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        elif issubclass(kind, torch.Tensor) and self._is_only_a_label(kind):
+            if value.is_cpu and is_dense(value) and not value.requires_grad:
+                return _labelled, (value.as_subclass(torch.Tensor), kind, vars(value))
+        # Sparse, nested and quantized tensors and other subclasses reduce to their storages.
         elif kind is torch.UntypedStorage and value.device.type == "cpu":
             self.tensors.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value))
             return _whole_storage, (len(self.tensors) - 1,)
         return NotImplemented
+
+    def _is_only_a_label(self, kind: type) -> bool:
+        """Whether a subclass adds no more than attributes to a tensor, as torchvision's do."""
+        own = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+        return kind not in self.dispatch_table and all(_HOOKS.isdisjoint(vars(k)) for k in own)
 
     def culprit(self) -> str:
         return getattr(self._latest, "__qualname__", f"a {type(self._latest).__qualname__} object")
@@ -102,6 +115,12 @@ def _tensor(number: int, is_parameter: bool, requires_grad: bool) -> torch.Tenso
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _labelled(tensor: torch.Tensor, kind: type[torch.Tensor], state: dict[str, Any]) -> Any:
+    labelled = tensor.as_subclass(kind)
+    vars(labelled).update(state)
+    return labelled
 
 
 def _whole_storage(number: int) -> torch.UntypedStorage:

@@ -12,7 +12,7 @@ import torch
 
 from headrace import _seeds, _torch
 from headrace._fetch import stacking
-from headrace._fetch.datasets import seed_pipe, shard_pipe
+from headrace._fetch.datasets import seed_pipe
 from headrace._fetch.recipe import Recipe
 from headrace._messages import Begin, Failure, Result, Task, add_note
 from headrace._transport import codec, memory
@@ -42,8 +42,6 @@ def main(
     _seeds.seed_worker(base_seed, number)
     seed_pipe(recipe.dataset, pipe_seed)
     _torch.publish_worker_info(number, recipe.num_workers, base_seed + number, recipe.dataset)
-    world = recipe.world_size
-    shard_pipe(recipe.dataset, recipe.num_workers * world, number * world + recipe.rank)
     stacking.redirect()
     with suppress(ConnectionError):  # the trainer hung up
         _Link(recipe, number, connection).serve()

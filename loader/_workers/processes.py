@@ -8,9 +8,9 @@ import signal
 import socket
 import time
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,6 +23,7 @@ from headrace._transport.leases import Leases
 from headrace._transport.memory import Manifest
 from headrace._workers import child, lifeline
 from headrace._workers.crew import Death
+from headrace._workers.launch import launch
 
 _OUT_OF_MEMORY = (
     "The likely cause is that the machine or the job ran out of memory: "
@@ -43,9 +44,8 @@ class _Process:
         )
         with theirs, life:
             try:
-                with _interrupts_held(context.get_start_method()), _pickling_explained():
-                    self.process.start()
-                    lifeline.arm(life, self.process.pid)
+                with _pickling_explained():
+                    launch(self.process, context.get_start_method(), life)
             except BaseException:
                 self.channel.close()
                 self._life.close()
@@ -57,12 +57,12 @@ class _Process:
     def death(self) -> Death:
         self.process.join(GRACE_SECONDS)
         code, pid = self.process.exitcode, self.process.pid
-        description = f"DataLoader worker (pid {pid}) exited unexpectedly"
+        who = f"DataLoader worker (pid {pid})"  # in torch's words, which programs look for
         if code is None or code >= 0:
-            return Death(f"{description} with exit code {code}")
+            return Death(f"{who} exited unexpectedly with exit code {code}")
         name = {int(known): known.name for known in signal.Signals}.get(-code, -code)
         return Death(
-            f"{description}: it is killed by signal: {name} ({signal.strsignal(-code)})",
+            f"{who} is killed by signal: {name} ({signal.strsignal(-code)})",
             _OUT_OF_MEMORY if name == "SIGKILL" else "",
         )
 
@@ -90,7 +90,7 @@ class ProcessCrew:
         self, recipe: Recipe, context: Any, seeds: tuple[int, int | None], buffers: int
     ) -> None:
         """`buffers` is how many of one worker's may be out before batches are delivered by copy."""
-        self._recipe = recipe
+        self._recipe = weakref.ref(recipe)  # the iterator keeps it, and it may refer back to that
         self._context = context or multiprocessing.get_context()
         self._seeds = seeds
         self._buffers = buffers
@@ -103,7 +103,7 @@ class ProcessCrew:
     def start(self, worker: int) -> None:
         if dead := self._processes.pop(worker, None):
             dead.close(0.0)
-        arguments = self._recipe, worker, self._seeds
+        arguments = self._recipe(), worker, self._seeds
         process = _Process(self._context, arguments, self._stacks_in, Leases(self._buffers))
         self._processes[worker] = process
         self._selector.register(process.channel.socket, selectors.EVENT_READ, (worker, process))
@@ -161,22 +161,6 @@ class ProcessCrew:
         for process in list(self._processes.values()):
             if not process.process.is_alive():
                 process.channel.hang_up()
-
-
-@contextmanager
-def _interrupts_held(start_method: str) -> Iterator[None]:
-    """The worker inherits the mask, so Ctrl-C cannot hit it before it has set its own handler."""
-    # A fork server would pass the mask on to other people's processes.
-    if start_method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    if start_method == "spawn":
-        resource_tracker.ensure_running()  # starting it would unblock the signal
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

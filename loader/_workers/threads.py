@@ -22,6 +22,7 @@ class _Thread(threading.Thread):
         self.inbox: SimpleQueue[Begin | Task | None] = SimpleQueue()
         self.initialised = threading.Event()
         self.worker: Worker | None = None
+        self._told_to_stop = False
         self._recipe, self._number, self._results = recipe, number, results
 
     def run(self) -> None:
@@ -29,6 +30,8 @@ class _Thread(threading.Thread):
         try:
             self.worker = Worker(self._recipe, number)
             self.initialised.set()
+            if self._told_to_stop:  # before there was a worker to tell
+                self.worker.stop()
             self.worker.serve(self.inbox.get, lambda result: self._results.put((number, result)))
         except BaseException as error:
             description = f"DataLoader worker thread {number} exited unexpectedly with {error!r}"
@@ -37,9 +40,10 @@ class _Thread(threading.Thread):
             self.initialised.set()
 
     def stop(self) -> None:
-        self.inbox.put(None)
+        self._told_to_stop = True
         if self.worker:
             self.worker.stop()
+        self.inbox.put(None)
 
 
 class ThreadCrew:

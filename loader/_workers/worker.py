@@ -7,6 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
+from headrace._fetch.datasets import shard_pipe
 from headrace._fetch.fetcher import Fetcher
 from headrace._fetch.recipe import Recipe
 from headrace._lifetime import GRACE_SECONDS, join_thread
@@ -26,6 +27,9 @@ class Worker:
         self._error: Exception | None = None
         self._stopped = False
         try:
+            if not recipe.threaded:  # threads share one copy, which their crew shards
+                world = recipe.world_size
+                shard_pipe(recipe.dataset, recipe.num_workers * world, number * world + recipe.rank)
             if recipe.worker_init_fn is not None:
                 recipe.worker_init_fn(number)
             self._fetcher = Fetcher(recipe, allocate)
