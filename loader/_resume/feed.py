@@ -11,6 +11,7 @@ from headrace import _torch
 from headrace._fetch.recipe import Recipe
 from headrace._messages import Begin, Progress, Task
 from headrace._resume.epochs import Run, notes
+from headrace._resume.hugging_face import has_shuffle_buffer
 from headrace._resume.sampling import Pass, may_carry
 from headrace._seeds import derive, generators_kept, seed_generators
 from headrace._workers.schedule import Ticket
@@ -96,11 +97,15 @@ class PositionFeed:
         midway = position.batches or position.finished
         if len(position.streams) != len(keys) or not (carries or midway):
             position.streams = [Progress() for _ in keys]
+        advice = "Give it state_dict and load_state_dict to go straight there."
+        if has_shuffle_buffer(loader.dataset):
+            advice = "Its own state leaves out its shuffle buffer, and would lose samples."
+            position.streams = [s._replace(snapshot=None) for s in position.streams]
         replayed = sum(s.samples for s in position.streams if s.snapshot is None and not s.ended)
         if replayed:
             warnings.warn(
                 f"Resuming reads {replayed} samples of {type(loader.dataset).__name__} again, "
-                "which may be slow. Give it state_dict and load_state_dict to go straight there.",
+                f"which may be slow. {advice}",
                 RuntimeWarning,
                 stacklevel=2,
             )

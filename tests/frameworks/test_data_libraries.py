@@ -1,0 +1,121 @@
+"""Hugging Face datasets and WebDataset, on local files."""
+
+import io
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from headrace import DataLoader, StatefulDataLoader
+from support import assert_same
+
+SHARDS, ROWS = 4, 7
+WORKERS = pytest.mark.parametrize("workers", [0, 2])
+
+
+def rows_of(shard):
+    for number in range(shard * ROWS, (shard + 1) * ROWS):
+        yield {"id": number, "text": f"row {number}", "values": [number / 2, 1.5]}
+
+
+def jitter(row):
+    return {**row, "noise": torch.rand(()).item() + random.random()}
+
+
+def assert_like_torch(make, workers, **arguments):
+    def two_epochs(kind):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        dataset, batches = make(), []
+        loader = kind(dataset, num_workers=workers, **arguments)
+        for epoch in range(2):
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)
+            batches += list(loader)
+        return batches
+
+    ours = two_epochs(DataLoader)
+    assert_same(ours, two_epochs(torch.utils.data.DataLoader))
+    ids = torch.cat([torch.as_tensor(batch["id"]) for batch in ours])
+    assert ids.bincount().tolist() == [2] * SHARDS * ROWS
+
+
+@pytest.fixture
+def load(tmp_path):
+    import datasets
+
+    files = [tmp_path / f"{shard}.jsonl" for shard in range(SHARDS)]
+    for shard, file in enumerate(files):
+        file.write_text("\n".join(map(json.dumps, rows_of(shard))))
+    # Unlike `load_dataset`, these do not report to the Hub.
+    readers = {False: datasets.Dataset.from_json, True: datasets.IterableDataset.from_json}
+    paths, cache = list(map(str, files)), str(tmp_path / "cache")
+    return lambda streaming: readers[streaming](paths, cache_dir=cache)
+
+
+@WORKERS
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_a_hugging_face_dataset(load, workers, form):
+    columns = ["id", "values"] if form == "numpy" else None
+    dataset = load(streaming=False).with_format(form, columns)
+    assert_like_torch(lambda: dataset, workers, batch_size=5, shuffle=True)
+
+
+@WORKERS
+def test_a_hugging_face_stream(load, workers):
+    def make():
+        return load(streaming=True).shuffle(seed=1, buffer_size=4).map(jitter).with_format("torch")
+
+    assert_like_torch(make, workers, batch_size=5)
+
+
+@WORKERS
+@pytest.mark.parametrize("shuffled", [False, True], ids=["in order", "shuffled"])
+def test_a_hugging_face_stream_resumes(load, workers, shuffled, recwarn):
+    def make():
+        stream = load(streaming=True)
+        if shuffled:
+            stream = stream.shuffle(seed=1, buffer_size=4)
+        return StatefulDataLoader(stream.map(jitter), 5, num_workers=workers, seed=0)
+
+    loader, whole, states = make(), [], []
+    for _ in range(2):
+        for batch in loader:
+            whole.append(batch)
+            torch.save(loader.state_dict(), buffer := io.BytesIO())
+            states.append(buffer.getvalue())
+    epoch = len(whole) // 2
+    first, second = (torch.cat([b["id"] for b in half]) for half in (whole[:epoch], whole[epoch:]))
+    assert sorted(first.tolist()) == sorted(second.tolist()) == list(range(SHARDS * ROWS))
+    assert torch.equal(first, second) != shuffled
+
+    for cut in 1, 3, epoch, epoch + 2:
+        loader = make()
+        loader.load_state_dict(torch.load(io.BytesIO(states[cut - 1]), weights_only=True))
+        rest = list(loader)
+        while len(rest) < len(whole) - cut:
+            rest += list(loader)
+        assert_same(rest, whole[cut:])
+    # Only a stream whose own state would lose samples is read again from its start.
+    assert any("Resuming reads" in str(warning.message) for warning in recwarn) == shuffled
+
+
+@WORKERS
+@pytest.mark.parametrize("batched", [False, True], ids=["by the loader", "by the dataset"])
+def test_a_webdataset(tmp_path, workers, batched):
+    import webdataset
+
+    files = [str(tmp_path / f"{shard}.tar") for shard in range(SHARDS)]
+    for shard, file in enumerate(files):
+        with webdataset.TarWriter(file) as writer:
+            for row in rows_of(shard):
+                pixels = np.full((4, 4, 3), row["id"], np.uint8)
+                writer.write({"__key__": f"{row['id']:03}", "cls": row["id"], "png": pixels})
+
+    def make():
+        dataset = webdataset.WebDataset(files, shardshuffle=4, detshuffle=True, seed=1)
+        dataset = dataset.shuffle(5, seed=1).decode("torchrgb").rename(id="cls").map(jitter)
+        return dataset.batched(5) if batched else dataset
+
+    assert_like_torch(make, workers, batch_size=None if batched else 5)
