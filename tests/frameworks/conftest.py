@@ -16,6 +16,11 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TE
 def isolated():
     with mock.patch.dict(os.environ, OFFLINE):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collected():
+    yield
     gc.collect()  # trainers are full of cycles, which may hold batches
 
 

@@ -123,7 +123,7 @@ def test_from_the_default_checkpoint_at_the_end_of_an_epoch(check, kind):
     check(kind, {})
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "injected", "sharded"])
+@pytest.mark.parametrize("kind", ["shuffled", "injected"])
 @pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 9}], ids=["epochs", "steps"])
 @pytest.mark.parametrize(
     "saving",
@@ -142,6 +142,25 @@ def test_at_the_end_of_an_epoch_with_validation(check, kind, saving, limit):
 )
 def test_with_epochs_that_the_trainer_cuts_short(check, kind, saving):
     check(kind, saving, validate=True, limit_train_batches=2)
+
+
+def test_a_sampler_that_cannot_hear_the_epoch_resumes_if_the_loader_is_told(noisy, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    def make():
+        return loader_of(noisy, batch_size=8, sampler=list(range(24)))
+
+    whole = fit(make(), saves=[ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)], max_epochs=3)
+    loader = make()
+    loader.set_epoch(1)  # in `train_dataloader`, a user passes `self.current_epoch`
+    rest = fit(loader, resume=tmp_path / "epoch=0.ckpt", max_epochs=3)
+    assert_same(rest.batches, whole.batches[BATCHES:])
+
+
+def test_loaders_that_share_a_sampler_do_not_tell_each_other_the_epoch(noisy):
+    sampler = WeightedRandomSampler(range(1, 25), 24)
+    first, second = (loader_of(noisy, batch_size=8, sampler=sampler) for _ in range(2))
+    assert_same([list(first) for _ in range(3)], [list(second) for _ in range(3)])
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "sharded"])

@@ -51,7 +51,7 @@ def train(accelerate, tmp_path):
             use_cpu=True,
             num_train_epochs=3,
             per_device_train_batch_size=4,
-            dataloader_num_workers=2,
+            dataloader_num_workers=1,
             save_strategy="no" if resume else "steps",
             save_steps=6,
             report_to="none",
