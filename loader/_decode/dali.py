@@ -134,7 +134,12 @@ class Graph:
         except (RuntimeError, TypeError, ValueError) as error:
             self._pipeline = None  # it is half fed
             return _raising(error)
-        return lambda: self._collect(pipeline, inputs)
+        started = [pipeline]  # emptied, since a kept traceback may keep the function
+        return lambda: self._collect(started.pop(), inputs)
+
+    def close(self) -> None:
+        """End DALI's threads, whoever still refers to this graph. It can be started again."""
+        self._pipeline = None
 
     def _pipeline_for(self, count: int) -> Any:
         if self._pipeline is None or count > self._pipeline.max_batch_size:
@@ -146,8 +151,8 @@ class Graph:
             pipeline, outputs = make_pipeline(
                 self._define, device_id is not None, device_id, capacity, self._threads
             )
+            _pipelines.add(pipeline)  # first, since another thread may fork
             pipeline.build()
-            _pipelines.add(pipeline)
             self._pipeline, self._names = pipeline, list(outputs)
         return self._pipeline
 
@@ -157,11 +162,12 @@ class Graph:
         try:
             outputs = pipeline.share_outputs()  # waits for the GPU too
             pipeline.release_outputs()  # the dynamic executor's outputs own their memory
-        except BaseException:
+        except BaseException as error:
             self._failed.add(pipeline)
             if pipeline is self._pipeline:
                 self._pipeline = None
-            raise
+            del pipeline  # or the error's frames would keep its threads alive
+            raise error.with_traceback(None) from None
         return {
             name: [_as_tensor(batch[row]) for row in range(len(batch))]
             for name, batch in zip(self._names, outputs, strict=True)

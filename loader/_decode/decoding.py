@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from headrace._decode import batches, dali, jpegs
+from headrace._decode import batches, dali, files, jpegs
 from headrace._decode.batches import Renderer
 from headrace._decode.jpegs import Jpegs
 from headrace._decode.placeholder import Placeholder
 from headrace._decode.spares import Spares
 from headrace._errors import Lost, settle
-from headrace._messages import Failure, Uncollated
+from headrace._messages import Failure, Uncollated, show
 from headrace._options import OnError
 from headrace._scope import Draft
 
@@ -83,7 +83,8 @@ class Decoding:
 
     def close(self) -> None:
         for graphs in list(self._graphs.values()):
-            graphs.clear()
+            for graph in graphs.take_all():
+                graph.close()
 
     def _decode(self, images: list[Placeholder], threads: int) -> list[Placeholder | Lost]:
         if not dali.is_safe_here():
@@ -101,9 +102,14 @@ def fill_decoded(
     """Put each sample's decoded images in. A sample with one that is lost is lost."""
     remaining = iter(decoded)
     samples = []
-    for sample, images in zip(batch.samples, found, strict=True):
+    for index, sample, images in zip(batch.indices, batch.samples, found, strict=True):
         own = [next(remaining) for _ in images]
-        lost = [image for image in own if isinstance(image, Lost)]
+        # Inside `__getitems__`, a decoder could not tell which sample it was called for.
+        lost = [
+            Lost(files.blamed_on(f"sample {show(index)}", image.source, result.error))
+            for image, result in zip(images, own, strict=True)
+            if isinstance(result, Lost)
+        ]
         samples.append(lost[0] if lost else batches.fill(sample, own))
     return Uncollated(samples, batch.indices)
 

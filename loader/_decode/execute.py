@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace._decode import colour, ops
 from headrace._decode.ops import Box, Op, Size
 
-_RESIZING = {ops.crop, ops.pad, ops.resize, ops.resize_nearest, ops.resize_tensor}
+RESIZING = {ops.crop, ops.pad, ops.resize, ops.resize_bytes, ops.resize_nearest, ops.resize_tensor}
 # These change the type or the channels, so a batch must take them all together.
 _CONVERTING = {ops.cast, ops.rescale, colour.grey}
 _IN_PLACE = {ops.erase, ops.normalize, ops.to_unit}
@@ -28,7 +28,7 @@ def split_window(size: Size, program: Sequence[Op]) -> tuple[Box, Sequence[Op]]:
 
 def run_to_size(pixels: Tensor, program: Sequence[Op]) -> tuple[Tensor, Sequence[Op]]:
     """Take one image as far as its final size. Also returns what is left to do."""
-    end = max((n + 1 for n, op in enumerate(program) if op.kernel in _RESIZING), default=0)
+    end = max((n + 1 for n, op in enumerate(program) if op.kernel in RESIZING), default=0)
     return run_one(pixels, program[:end]) if end else pixels, program[end:]
 
 

@@ -18,12 +18,22 @@ from headrace._transport.memory import Bytes
 _END_OF_IMAGE = b"\xff\xd9"
 
 
+class Name(NamedTuple):
+    """What an error calls an image."""
+
+    sample: str
+    path: Any = ""
+
+    def __str__(self) -> str:
+        return f"{self.sample} ({self.path})" if self.path else self.sample
+
+
 class Jpeg(NamedTuple):
     """A whole, ordinary JPEG file."""
 
     data: Bytes
     size: Size
-    name: str
+    name: Name
 
 
 def read_bytes(source: Any) -> bytes | None:
@@ -39,11 +49,11 @@ def read_bytes(source: Any) -> bytes | None:
     return None
 
 
-def open_image(source: Any, sample: str, max_pixels: int) -> tuple[Image.Image, str]:
+def open_image(source: Any, sample: str, max_pixels: int) -> tuple[Image.Image, Name]:
     """Read no more than the header. Also returns the image's name, for errors."""
     is_path = isinstance(source, str | os.PathLike)
     path = os.fspath(source) if is_path else getattr(source, "filename", "")
-    name = f"{sample} ({path})" if path else sample
+    name = Name(sample, path)
     if isinstance(source, Image.Image):
         image = source
     elif (data := read_bytes(source)) is None:
@@ -63,7 +73,7 @@ def open_image(source: Any, sample: str, max_pixels: int) -> tuple[Image.Image, 
     return image, name
 
 
-def as_jpeg(image: Image.Image, name: str) -> Jpeg | None:
+def as_jpeg(image: Image.Image, name: Name) -> Jpeg | None:
     """None for whatever DALI might decode otherwise than Pillow, or that is already decoded."""
     if type(image) is not JpegImageFile or not image.tile or image.fp is None:
         return None
@@ -78,7 +88,7 @@ def as_jpeg(image: Image.Image, name: str) -> Jpeg | None:
     return Jpeg(np.frombuffer(data, np.uint8), (image.height, image.width), name)
 
 
-def load_rgb(image: Image.Image, name: str) -> Image.Image:
+def load_rgb(image: Image.Image, name: Name) -> Image.Image:
     with _naming(name):
         image.load()
         return image if image.mode == "RGB" else image.convert("RGB")
@@ -90,6 +100,11 @@ def load_jpeg(jpeg: Jpeg) -> Image.Image:
     return load_rgb(image, jpeg.name)
 
 
+def blamed_on(sample: str, jpeg: Jpeg, error: Exception) -> OSError:
+    """The error from `load_jpeg`, under another sample's name."""
+    return OSError(str(error).replace(str(jpeg.name), str(jpeg.name._replace(sample=sample)), 1))
+
+
 def pixels_of(image: Image.Image, window: Box) -> torch.Tensor:
     top, left, height, width = window
     if (width, height) != image.size:
@@ -98,7 +113,7 @@ def pixels_of(image: Image.Image, window: Box) -> torch.Tensor:
 
 
 @contextmanager
-def _naming(name: str, empty: bool = False) -> Iterator[None]:
+def _naming(name: Name, empty: bool = False) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:

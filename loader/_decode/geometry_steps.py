@@ -133,11 +133,12 @@ def _resize(step: Any, canvas: Canvas, size: Size) -> bool:
         return True
     mode, is_v2 = interpolation(step), isinstance(step, v2.Transform)
     smooth = mode in ("bilinear", "bicubic")
-    like_pillow = canvas.dtype is torch.uint8 and step.antialias and is_v2
-    if smooth and (canvas.pil or like_pillow):
+    if smooth and canvas.pil:
         canvas.add(ops.resize, size, mode)
     elif canvas.pil:
         canvas.add(ops.resize_nearest, size)
+    elif smooth and is_v2 and step.antialias and canvas.dtype is torch.uint8:
+        canvas.add(ops.resize_bytes, size, mode)
     else:
         canvas.add(ops.resize_tensor, size, mode, bool(step.antialias), is_v2)
     canvas.height, canvas.width = size

@@ -1,5 +1,6 @@
 """Decodes the JPEGs behind placeholders with DALI, as far as their final size."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,9 @@ from headrace._decode.placeholder import Placeholder
 from headrace._errors import Lost
 
 # DALI and Pillow filter the outermost pixels differently, which shows in smaller images.
-_LEAST_DALI_SIDE = 64
+_LEAST_DALI_SIDE = 96
+# In a window narrower than a block, the decoder may upsample chroma otherwise than Pillow.
+_LEAST_WINDOW_WIDTH = 16
 
 
 def define(gpu: bool, resizes: bool = True) -> dict[str, Any]:
@@ -31,6 +34,10 @@ def define(gpu: bool, resizes: bool = True) -> dict[str, Any]:
     )
     if resizes:
         size, interpolation = (fn.external_source(name=name) for name in ("size", "interpolation"))
+        # NumPy has no type for the enum, and the operator takes no other.
+        interpolation = fn.reinterpret(
+            interpolation, dtype=dali.library().types.DALIDataType.INTERP_TYPE
+        )
         images = fn.resize(images, size=size, interp_type=interpolation)
     return {"images": images}
 
@@ -50,12 +57,13 @@ class Jpegs:
         collect = self._graph.start(self._inputs([images[row] for row in rows], jobs))
 
         def finish() -> list[Placeholder | Lost]:
-            decoded: list[Placeholder | Lost] = list(images)
             try:
-                outputs = collect()["images"]
-            except RuntimeError:
-                # DALI does not say which file it refused, and Pillow may yet read it.
-                return [with_pillow(image) for image in images]
+                outputs, refusal = collect()["images"], None
+            except RuntimeError as error:
+                refusal = str(error)  # handled below, to keep it out of Pillow's clearer error
+            if refusal is not None:
+                return _after_refusal(images, refusal)
+            decoded: list[Placeholder | Lost] = list(images)
             for row, pixels, (*_, program) in zip(rows, outputs, jobs, strict=True):
                 decoded[row] = sized(images[row], pixels.permute(2, 0, 1), program)
             dali.settled(outputs[0])  # `sized` may have left a GPU reading what is dropped here
@@ -66,13 +74,18 @@ class Jpegs:
     def one(self, image: Placeholder) -> Placeholder:
         return or_raise(self.start([image])()[0])
 
+    def close(self) -> None:
+        self._graph.close()
+
     def _job(self, image: Placeholder) -> tuple[Box, Size | None, Sequence[Op]]:
         """The window, the size if DALI is to resize it, and what is left to do."""
         window, program = execute.split_window(image.source.size, image.program)
-        if self._resizes and program and program[0].kernel is ops.resize:
-            size, mode = program[0].shared
-            if mode == "bilinear" and min(size) >= _LEAST_DALI_SIDE:
-                return window, size, program[1:]
+        top, left, height, width = window
+        if width < _LEAST_WINDOW_WIDTH:
+            rows = top, 0, height, image.source.size[1]
+            return rows, None, [Op(ops.crop, (0, left, height, width)), *program]
+        if self._resizes and _dali_resizes_well(program):
+            return window, program[0].shared[0], program[1:]
         return window, None, program
 
     def _inputs(
@@ -89,6 +102,28 @@ class Jpegs:
             inputs["size"] = np.array([size or window[2:] for window, size, _ in jobs], np.float32)
             inputs["interpolation"] = np.array([mode.value for mode in modes], np.int32)
         return inputs
+
+
+def _dali_resizes_well(program: Sequence[Op]) -> bool:
+    """Whether it starts with a resize for which DALI stays within half a level of Pillow."""
+    # DALI does not clip between its passes, and a bicubic filter overshoots.
+    if not program or program[0].kernel is not ops.resize or program[0].shared[1] != "bilinear":
+        return False
+    size = program[0].shared[0]
+    for kernel, shared, _ in program[1:]:
+        if kernel is ops.crop:
+            size = shared[2:]
+        elif kernel in execute.RESIZING:  # it may spread the outermost pixels
+            return False
+    return bool(min(size) >= _LEAST_DALI_SIDE)
+
+
+def _after_refusal(images: Sequence[Placeholder], reason: str) -> list[Placeholder | Lost]:
+    """DALI does not say which file it refused, and Pillow may yet read it."""
+    decoded = [with_pillow(image) for image in images]
+    if not any(isinstance(image, Lost) for image in decoded):
+        warnings.warn(f"DALI failed on a batch that Pillow has decoded: {reason}", stacklevel=2)
+    return decoded
 
 
 def with_pillow(image: Placeholder) -> Placeholder | Lost:

@@ -20,6 +20,8 @@ from torchvision.transforms.v2 import functional as functional_v2
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]  # top, left, height, width
 
+_PILLOW = tuple(int(part) for part in Image.__version__.split(".")[:2])
+
 
 class Op(NamedTuple):
     """One step for one image, with its random parameters drawn."""
@@ -35,19 +37,33 @@ def crop(images: Tensor, _: Any, top: int, left: int, height: int, width: int) -
 
 def resize(images: Tensor, _: Any, size: Size, mode: str) -> Tensor:
     """Pillow's bilinear or bicubic resize of bytes."""
-    if images.is_cpu and size[1] > 1:  # torch's kernel misreads an output one pixel wide
+    height, width = images.shape[-2:]
+    # Pillow rounds and clips between its two passes, so their order shows.
+    if size[1] != width and _pillow_resizes_height_first(height, width, size):
+        images = resize_bytes(images, None, (size[0], width), mode)
+    return resize_bytes(images, None, size, mode)
+
+
+def resize_bytes(images: Tensor, _: Any, size: Size, mode: str) -> Tensor:
+    """The same with the width always first, which is how v2 resizes a tensor of bytes."""
+    if _is_too_steep_for_gpu(images, size):
+        return resize_bytes(images.cpu(), None, size, mode).to(images.device)
+    # With a side of one pixel the layout is ambiguous, and torch's kernel mixes up the channels.
+    if images.is_cpu and 1 not in size and 1 not in images.shape[-2:]:
         return interpolate(images, size, mode=mode, antialias=True)
     return resize_as_floats(images, size, mode)
 
 
 def resize_as_floats(images: Tensor, size: Size, mode: str) -> Tensor:
-    # Pillow rounds and clips between its two passes, which shows with a bicubic filter.
+    """The width and then the height, rounded after each. CUDA has no kernel for bytes."""
     pixels = images.float()
     for length in reversed(size):
-        rows = pixels.reshape(1, -1, 1, pixels.shape[-1])
-        rows = interpolate(rows, (1, length), mode=mode, antialias=True)
-        pixels = rows.view(*pixels.shape[:-1], length).add_(0.5).floor_().clamp_(0, 255).mT
-    return pixels.to(torch.uint8)
+        if length != pixels.shape[-1]:
+            rows = pixels.reshape(1, -1, 1, pixels.shape[-1])
+            rows = interpolate(rows, (1, length), mode=mode, antialias=True)
+            pixels = rows.reshape(*pixels.shape[:-1], length).add_(0.5).floor_().clamp_(0, 255)
+        pixels = pixels.mT
+    return pixels.to(torch.uint8, memory_format=torch.contiguous_format)
 
 
 def resize_nearest(images: Tensor, _: Any, size: Size) -> Tensor:
@@ -64,6 +80,10 @@ def resize_tensor(
     images: Tensor, _: Any, size: Size, mode: str, antialias: bool, v2: bool
 ) -> Tensor:
     """Torchvision's resize of tensors, which differs from Pillow's."""
+    if _is_too_steep_for_gpu(images, size):
+        return resize_tensor(images.cpu(), None, size, mode, antialias, v2).to(images.device)
+    if 1 in images.shape[-2:]:  # give it the strides that torchvision's own tensor would have
+        images = images.clone(memory_format=torch.contiguous_format)
     function = functional_v2.resize if v2 else functional.resize
     resized: Tensor = function(images, list(size), InterpolationMode(mode), antialias=antialias)
     return resized
@@ -95,7 +115,8 @@ def blur(images: Tensor, sigmas: Sequence[float], width: int, height: int) -> Te
     for length, shape in ((width, (-1, 1, 1, width)), (height, (-1, 1, height, 1))):
         offsets = torch.arange(length, device=images.device) - length // 2
         weights = (offsets / sigma).square().mul(-0.5).softmax(1).to(planes.dtype)
-        planes = conv2d(planes, weights.view(shape), groups=count * channels)
+        with torch.autocast(images.device.type, enabled=False):  # `next()` may be inside one
+            planes = conv2d(planes, weights.view(shape), groups=count * channels)
     blurred = planes.reshape(images.shape)
     return blurred if images.is_floating_point() else blurred.round_().to(images.dtype)
 
@@ -122,6 +143,17 @@ def to_unit(images: Tensor, _: Any) -> Tensor:
 def normalize(images: Tensor, _: Any, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
     where = images.dtype, images.device
     return images.sub_(_per_channel(mean, *where)).div_(_per_channel(std, *where))
+
+
+def _pillow_resizes_height_first(height: int, width: int, size: Size) -> bool:
+    if _PILLOW >= (13, 0):
+        return height - size[0] > max(0, 2 * (width - size[1]))
+    return _PILLOW >= (12, 2) and height > max(size[0], 100 * width)
+
+
+def _is_too_steep_for_gpu(images: Tensor, size: Size) -> bool:
+    """CUDA's antialiased resize refuses a filter that does not fit a block's shared memory."""
+    return images.is_cuda and max(images.shape[-2] / size[0], images.shape[-1] / size[1]) > 32
 
 
 def _select(images: Tensor, rows: Any, columns: Any) -> Tensor:

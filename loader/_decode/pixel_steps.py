@@ -26,7 +26,8 @@ def color_jitter(step: Any, canvas: Canvas, draws: Draws) -> bool:
 
 
 def grayscale(step: Any, canvas: Canvas, draws: Draws) -> bool:
-    if step.num_output_channels not in (1, 3):
+    # The two versions disagree on a tensor that is grey already.
+    if step.num_output_channels not in (1, 3) or (canvas.channels == 1 and not canvas.pil):
         return False
     canvas.add(colour.grey, step.num_output_channels, canvas.pil)
     canvas.channels = step.num_output_channels

@@ -14,14 +14,24 @@ class NotAnImageYet(TypeError, AttributeError):
     """Also an `AttributeError`, so that `hasattr` goes on working."""
 
 
+_NOT_YET = (
+    "this is a placeholder, not an image: with decode on, pixels exist only once the batch is "
+    "made. Move this step into the decoder's transform, or into the loader's collate_fn."
+)
+
+
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise NotAnImageYet(
-        "this is a placeholder, not an image: with decode on, pixels exist only once the batch is "
-        "made. Move this step into the decoder's transform, or into the loader's collate_fn."
-    )
+    raise NotAnImageYet(_NOT_YET)
 
 
-class Placeholder:
+class _Explained(type):
+    """Torchvision's v1 steps never touch a value of the wrong type: they only print the type."""
+
+    def __repr__(cls) -> str:
+        return f"<class Placeholder: {_NOT_YET}>"
+
+
+class Placeholder(metaclass=_Explained):
     """A file or pixels, and the operations that are still to run on them."""
 
     __slots__ = ("in_trainer", "program", "source", "threads", "tv_image")
@@ -50,7 +60,7 @@ class Placeholder:
             source = torch.from_numpy(source.data.copy()), *source[1:]
         return _rebuild, (source, self.program, self.tv_image, self.in_trainer, self.threads)
 
-    __getattr__ = __getitem__ = __array__ = __neg__ = _refuse
+    __getattr__ = __getitem__ = __setitem__ = __array__ = __neg__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __lt__ = __gt__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
     __torch_function__: Any = classmethod(_refuse)

@@ -24,8 +24,8 @@ class Spares(Generic[T]):
         yield spare
         idle.append(spare)
 
-    def clear(self) -> None:
-        self._idle.pop(os.getpid(), None)
+    def take_all(self) -> list[T]:
+        return self._idle.pop(os.getpid(), [])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spares, (self._make,)

@@ -52,7 +52,8 @@ class ImageStage(DecodeStage):
         return lambda: self._complete(fill_decoded(batch, found, decoded()))
 
     def close(self) -> None:
-        self._graph = None
+        if self._graph:
+            self._graph.close()
 
 
 class GraphStage(DecodeStage):
@@ -76,7 +77,7 @@ class GraphStage(DecodeStage):
         return finish
 
     def close(self) -> None:
-        self._graph = self._graph.twin()  # which has no pipeline yet
+        self._graph.close()
 
     def _inputs(self, samples: list[Any]) -> dict[str, list[Any]]:
         return {name: [sample[name] for sample in samples] for name in self._names}
@@ -97,6 +98,7 @@ class GraphStage(DecodeStage):
                 results += self._merged([sample], graph.start(self._inputs([sample]))())
             except (RuntimeError, TypeError, ValueError) as error:
                 results.append(Lost(error))
+        graph.close()
         if not any(isinstance(result, Lost) for result in results):
             raise batch_error
         return results
