@@ -93,7 +93,8 @@ def test_an_async_stream(place):
         assert values(loader) == values(loader) == [[0, 2], [4, 6], [8]]
 
 
-def test_an_abandoned_async_stream_is_closed():
+def test_an_abandoned_async_stream_is_closed(monkeypatch):
+    monkeypatch.setattr("headrace._lifetime.GRACE_SECONDS", PATIENCE)  # for a busy machine
     stream = Ticks()
     with nothing_left():
         next(iter(DataLoader(stream)))

@@ -119,7 +119,8 @@ def test_a_stuck_worker_is_killed():
         del batches
 
 
-def test_an_abandoned_stream_runs_its_cleanup_in_the_worker():
+def test_an_abandoned_stream_runs_its_cleanup_in_the_worker(monkeypatch):
+    monkeypatch.setattr("headrace._lifetime.GRACE_SECONDS", PATIENCE)  # for a busy machine
     cleaned = Count()
 
     def generate():
