@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace import _scope
 from headrace._errors import Lost
+from headrace._fetch.hugging_face import has_shuffle_buffer
 from headrace._fetch.recipe import Recipe
 from headrace._fetch.samples import Pending, SampleLoader
 from headrace._fetch.tasks import StreamReader, TaskLanes
@@ -22,6 +23,7 @@ class Streamed:
         self._loader = loader
         self._reader: StreamReader | None = None
         self._epoch = begin.epoch
+        self._trusted = recipe.positional and not has_shuffle_buffer(recipe.dataset)
         saved = begin.progress
         self._iterator = restore(recipe.dataset, saved.snapshot, self._open)
         self.batches, self._position, self._ended, _ = (
@@ -34,7 +36,7 @@ class Streamed:
     def progress(self) -> Progress | None:
         if not self._recipe.positional:
             return None
-        state = snapshot(self._recipe.dataset, self._iterator)
+        state = snapshot(self._recipe.dataset, self._iterator) if self._trusted else None
         return Progress(self.batches, self._position, self._ended, state)
 
     def start(self, draft: Draft, indices: Any) -> Pending | None:

@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterDataPipe
 
 from headrace import _torch
+from headrace._fetch.hugging_face import has_shuffle_buffer
 from headrace._fetch.recipe import Recipe
 from headrace._messages import Begin, Progress, Task
 from headrace._resume.epochs import Run, notes
-from headrace._resume.hugging_face import has_shuffle_buffer
 from headrace._resume.sampling import Pass, may_carry
 from headrace._seeds import derive, generators_kept, seed_generators
 from headrace._workers.schedule import Ticket
@@ -100,7 +100,6 @@ class PositionFeed:
         advice = "Give it state_dict and load_state_dict to go straight there."
         if has_shuffle_buffer(loader.dataset):
             advice = "Its own state leaves out its shuffle buffer, and would lose samples."
-            position.streams = [s._replace(snapshot=None) for s in position.streams]
         replayed = sum(s.samples for s in position.streams if s.snapshot is None and not s.ended)
         if replayed:
             warnings.warn(

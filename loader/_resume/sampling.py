@@ -110,7 +110,7 @@ class Pass:
         """A state from an earlier epoch is loaded before `set_epoch`, and one from this after."""
         self._epoch, self._pulls = epoch, 0
 
-        def iterate() -> Iterator[Any]:
+        def iterate() -> Any:
             if from_earlier:
                 self._set_epoch()
             return iter(self._source)

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from long_run_datasets import Killer
 
 from headrace import DataLoader, StatefulDataLoader
 from support import assert_same
@@ -99,6 +100,23 @@ def test_a_hugging_face_stream_resumes(load, workers, shuffled, recwarn):
         assert_same(rest, whole[cut:])
     # Only a stream whose own state would lose samples is read again from its start.
     assert any("Resuming reads" in str(warning.message) for warning in recwarn) == shuffled
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["in order", "shuffled"])
+def test_a_hugging_face_stream_outlives_its_worker(load, shuffled, tmp_path):
+    def run(victims):
+        stream = load(streaming=True).shuffle(seed=1, buffer_size=4) if shuffled else load(True)
+        killer = Killer(tmp_path, victims)
+
+        def transform(position, row):
+            killer(position, [position])
+            return row
+
+        return list(StatefulDataLoader(stream, 3, num_workers=1, transform=transform, seed=0))
+
+    with pytest.warns(RuntimeWarning, match="A new worker"):
+        disturbed = run({13})
+    assert_same(disturbed, run(()))
 
 
 @WORKERS
