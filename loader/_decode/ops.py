@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL
 import torch
 from PIL import Image
 from torch import Tensor
@@ -20,7 +21,7 @@ from torchvision.transforms.v2 import functional as functional_v2
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]  # top, left, height, width
 
-_PILLOW = tuple(int(part) for part in Image.__version__.split(".")[:2])
+_PILLOW = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 
 
 class Op(NamedTuple):
@@ -80,7 +81,9 @@ def resize_tensor(
     images: Tensor, _: Any, size: Size, mode: str, antialias: bool, v2: bool
 ) -> Tensor:
     """Torchvision's resize of tensors, which differs from Pillow's."""
-    if _is_too_steep_for_gpu(images, size):
+    # Only on the CPU does v2 filter bytes as bytes, rounding and clipping between its passes.
+    as_bytes = v2 and images.dtype is torch.uint8 and not mode.startswith("nearest")
+    if (images.is_cuda and as_bytes) or _is_too_steep_for_gpu(images, size):
         return resize_tensor(images.cpu(), None, size, mode, antialias, v2).to(images.device)
     if 1 in images.shape[-2:]:  # give it the strides that torchvision's own tensor would have
         images = images.clone(memory_format=torch.contiguous_format)

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import multiprocessing
-from pathlib import Path
+from contextlib import nullcontext
 
 import image_files as files
 import psutil
@@ -55,7 +55,8 @@ def test_no_thread_of_dalis_is_left(backend, how, options):
         decoder = ImageDecoder(recipe(), backend=backend, threads=2)
         loader = DataLoader(Files(contents), 2, decode=decoder, **options)
         batches = iter(loader)
-        kept = pytest.raises(OSError, next, batches) if how == "error" else None
+        with pytest.raises(OSError) if how == "error" else nullcontext() as kept:
+            next(batches)
         return loader, batches, (kept, next(batches))
 
     start()[0].close()  # libraries start pools of their own, once
@@ -113,9 +114,11 @@ def test_spawned_workers(tmp_path):
 
 def test_exit_with_batches_in_flight():
     script = """
+        import torch
         import image_files as files
         from headrace import DataLoader, ImageDecoder
 
+        torch.set_num_threads(1)
         dataset = files.Files([files.encode(files.noise(300, 300))] * 2000)
         held = []
         for backend, kind in [("dali", "process"), ("dali", "thread"), ("auto", "thread")]:
@@ -124,7 +127,7 @@ def test_exit_with_batches_in_flight():
             held.append(iter(loader))
         print([len(next(batches)[0]) for batches in held])
     """
-    done = run_python(script, cwd=Path(ROOT, "tests"))
+    done = run_python(script, cwd=ROOT / "tests")
     assert done.stdout == "[16, 16, 16]\n"
     assert "Traceback" not in done.stderr
     assert "terminate" not in done.stderr
