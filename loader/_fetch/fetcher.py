@@ -132,6 +132,8 @@ class Fetcher:
             draft.cpu_seconds += thread_time() - cpu
             batch, size, undecodable = self._collate(draft, samples)
         except Exception as error:
+            if isinstance(error, StopIteration) and recipe.streaming:  # from `collate_fn`
+                return Result(ended=True, progress=progress)
             return Result(error=error, progress=progress)
         fetch, fetch_cpu, transform, decode = draft.times()
         rest = perf_counter() - loaded

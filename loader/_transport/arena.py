@@ -76,7 +76,7 @@ class Arena:
         if count * dtype.itemsize < SMALL_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
         _, lease, offset = self._claim(count * dtype.itemsize)
-        return torch.frombuffer(lease, dtype=dtype, count=count, offset=offset).view(shape)
+        return torch.frombuffer(lease, dtype=dtype, count=count, offset=offset).resize_(shape)
 
     def put(self, address: int, nbytes: int) -> Block:
         """Make some bytes part of the message. Those from `empty` already are."""

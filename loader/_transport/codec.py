@@ -19,13 +19,15 @@ Put = Callable[[int, int], Block]
 # The pickle, the tensors' storages, and the tensors. Plain data, which pickles quickly.
 Packet = tuple[Block, list[Block], list[View]]
 
+_SHORT_PICKLE_BYTES = 4096
 _HOOKS = {"__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__"}
 
 _unpacking: ContextVar[list[torch.Tensor]] = ContextVar("unpacking")
 
 
 def inline(address: int, nbytes: int) -> Block:
-    # `ctypes.string_at` takes the length as a C int.
+    if nbytes < 2**31:  # `string_at` takes the length as a C int
+        return ctypes.string_at(address, nbytes)
     return bytes((ctypes.c_char * nbytes).from_address(address))
 
 
@@ -36,38 +38,49 @@ def pack(message: Any, put: Put = inline) -> Packet:
         pickler.dump(message)
     except Exception as error:
         raise pickle.PicklingError(f"cannot pickle {pickler.culprit()}: {error}") from error
-    body = np.frombuffer(file.getbuffer(), np.uint8)
+    block: Block = (body := file.getvalue())
+    if len(body) > _SHORT_PICKLE_BYTES and put is not inline:
+        block = put(np.frombuffer(body, np.uint8).ctypes.data, len(body))
+    if not pickler.tensors:
+        return block, [], []
     spans, views = lay_out(pickler.tensors)
-    return put(body.ctypes.data, len(body)), [put(*span) for span in spans], views
+    return block, [put(*span) for span in spans], views
 
 
 def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> Any:
     body, blocks, views = packet
-    storages = [_storage(block, buffers, copy) for block in blocks]
-    token = _unpacking.set(
-        [
-            torch.empty(0, dtype=dtype, device="cpu").set_(storages[block], offset, shape, strides)
-            for block, dtype, offset, shape, strides in views
-        ]
-    )
+    storages: dict[int, torch.UntypedStorage] = {}
+    tensors = []
+    for number, dtype, offset, shape, strides in views:
+        if strides is None:
+            tensors.append(_flat(blocks[number], dtype, buffers, copy).resize_(shape))
+            continue
+        if number not in storages:
+            storages[number] = _flat(blocks[number], torch.uint8, buffers, copy).untyped_storage()
+        tensor = torch.empty(0, dtype=dtype, device="cpu")
+        tensors.append(tensor.set_(storages[number], offset, shape, strides))
+    token = _unpacking.set(tensors)
     try:
         if isinstance(body, bytes):
             return pickle.loads(body)
-        identity, offset, nbytes = body
-        return pickle.loads(buffers[identity][offset : offset + nbytes].data)
+        identity, start, nbytes = body
+        return pickle.loads(buffers[identity][start : start + nbytes].data)
     finally:
         _unpacking.reset(token)
 
 
-def _storage(block: Block, buffers: Mapping[int, Bytes], copy: bool) -> torch.UntypedStorage:
-    """A storage of exactly the block's bytes, or `torch.save` would write the whole buffer."""
+def _flat(
+    block: Block, dtype: torch.dtype, buffers: Mapping[int, Bytes], copy: bool
+) -> torch.Tensor:
+    """Its storage has exactly the block's bytes, or `torch.save` would write the whole buffer."""
     if isinstance(block, bytes):
-        storage = torch.UntypedStorage(len(block))
-        ctypes.memmove(storage.data_ptr(), block, len(block))
-        return storage
+        tensor = torch.empty(len(block) // dtype.itemsize, dtype=dtype, device="cpu")
+        ctypes.memmove(tensor.data_ptr(), block, len(block))
+        return tensor
     identity, offset, nbytes = block
-    data = torch.frombuffer(buffers[identity], dtype=torch.uint8, count=nbytes, offset=offset)
-    return (data.clone() if copy or nbytes < SMALL_BYTES else data).untyped_storage()
+    count = nbytes // dtype.itemsize
+    tensor = torch.frombuffer(buffers[identity], dtype=dtype, count=count, offset=offset)
+    return tensor.clone() if copy or nbytes < SMALL_BYTES else tensor
 
 
 class _Pickler(ForkingPickler):
@@ -84,12 +97,10 @@ class _Pickler(ForkingPickler):
             self._latest = value
         if kind is torch.Tensor or kind is torch.nn.Parameter:
             if value.is_cpu and is_dense(value) and value.is_leaf:
-                self.tensors.append(value.resolve_conj().resolve_neg())
-                return _tensor, (
-                    len(self.tensors) - 1,
-                    kind is not torch.Tensor,
-                    value.requires_grad,
-                )
+                lazy = value.is_conj() or value.is_neg()
+                self.tensors.append(value.resolve_conj().resolve_neg() if lazy else value)
+                number = len(self.tensors) - 1
+                return _tensor, (number, kind is not torch.Tensor, value.requires_grad)
             if value.is_quantized:  # multiprocessing's reducer would lose the scale
                 return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         elif issubclass(kind, torch.Tensor) and self._is_only_a_label(kind):

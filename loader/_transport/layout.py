@@ -6,8 +6,8 @@ import torch
 
 # (address, length)
 Span = tuple[int, int]
-# (span number, dtype, storage offset, shape, strides)
-View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+# (span number, dtype, storage offset, shape, strides). No strides: it alone fills the span, in order.
+View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...] | None]
 
 _SLACK_BYTES = 256 * 1024
 _WIDEST_ELEMENT = 16
@@ -30,6 +30,11 @@ def lay_out(tensors: list[torch.Tensor]) -> tuple[list[Span], list[View]]:
         spans.append((tensors[members[0]].untyped_storage().data_ptr() + start, end - start))
 
     for storage, members in sharing.items():
+        tensor = tensors[members[0]]
+        if len(members) == 1 and tensor.nbytes == storage.nbytes() and _is_in_order(tensor):
+            views[members[0]] = len(spans), tensor.dtype, 0, tuple(tensor.shape), None
+            spans.append((tensor.data_ptr(), tensor.nbytes))
+            continue
         if not _is_wasteful(storage.nbytes(), members, tensors):
             send(members, 0, storage.nbytes())
             continue
@@ -42,6 +47,11 @@ def lay_out(tensors: list[torch.Tensor]) -> tuple[list[Span], list[View]]:
                 tensors[number] = tensors[number].detach().clone()
                 send([number], 0, tensors[number].nbytes)
     return spans, [views[number] for number in range(len(tensors))]
+
+
+def _is_in_order(tensor: torch.Tensor) -> bool:
+    # `is_contiguous` lets an axis of one element have any stride.
+    return tensor.is_contiguous() and min(tensor.shape, default=2) > 1
 
 
 def _is_wasteful(nbytes: int, members: list[int], tensors: list[torch.Tensor]) -> bool:

@@ -78,8 +78,10 @@ class _Link:
             return None
         returned, packet = pickle.loads(data)
         self._arena.returned += returned
-        message: Begin | Task = codec.unpack(packet, {})
-        if isinstance(message, Begin) and self._recipe.positional:
+        message = codec.unpack(packet, {})
+        if not isinstance(message, Begin):
+            return Task(*message)
+        if self._recipe.positional:
             # Streams shuffle by this seed, so it must follow the epoch and not the process.
             seed = _seeds.derive(message.key[:3]) + self._number
             recipe = self._recipe

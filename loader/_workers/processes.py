@@ -110,7 +110,8 @@ class ProcessCrew:
 
     def send(self, worker: int, message: Begin | Task) -> None:
         process = self._processes[worker]
-        packet = codec.pack(message)
+        # A plain tuple pickles several times as fast as a class.
+        packet = codec.pack(tuple(message) if isinstance(message, Task) else message)
         process.channel.send(pickle.dumps((process.leases.take_returned(), packet)))
 
     def receive(self, timeout: float) -> list[tuple[int, Result | Death]]:
