@@ -47,7 +47,8 @@ def hue(images: Tensor, shifts: Sequence[float], pil: bool) -> Tensor:
     only_blue = (value - green).sign_().mul_(not_red)
     rise = (green - blue).lerp_(blue - red, not_red).lerp_(red - green, only_blue)
     angle = rise.div_(chroma.clamp(min=1e-12)).add_(not_red.add_(only_blue), alpha=2)
-    turns = angle.div_(6).add_(1).frac_()
+    # On the very edge of one of its 255 steps, Pillow's rounding most often picks the upper one.
+    turns = angle.div_(6).add_(1 + 2e-6 if pil else 1).frac_()
     if pil:  # which keeps hue and saturation in a byte each
         steps = _per_image([int(shift * 255) % 256 for shift in shifts], pixels)
         turns.mul_(255).floor_().add_(steps).div_(256).frac_().mul_(256 / 255)

@@ -1,9 +1,9 @@
 import re
 import runpy
 
+import image_files as files
 from PIL import Image
 
-import image_files as files
 from support import ROOT
 
 
