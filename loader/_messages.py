@@ -103,6 +103,8 @@ _brief.maxstring = _brief.maxother = 200
 
 def show(indices: Any) -> str:
     """An index or a list of them, for a message."""
+    if type(indices) is int:  # the decoder names every sample, just in case
+        return str(indices)
     return _brief.repr(indices.tolist() if hasattr(indices, "tolist") else indices)
 
 

@@ -72,8 +72,10 @@ def _floats(images: Tensor) -> Tensor:
 def _restored(pixels: Tensor, like: Tensor) -> Tensor:
     if like.is_floating_point():
         return pixels.clamp_(0, 1).to(like.dtype)
-    # Floats reach bytes several times faster by way of integers.
-    return pixels.clamp_(0, 255).to(torch.int32).to(like.dtype)
+    pixels.clamp_(0, 255)
+    if pixels.is_cpu:  # where NumPy converts six times as fast
+        return torch.from_numpy(pixels.numpy().astype("uint8"))
+    return pixels.to(like.dtype)
 
 
 def _per_image(values: Sequence[float], like: Tensor) -> Tensor:

@@ -129,6 +129,8 @@ class Graph:
         try:
             # Only NumPy arrays will do: a torch tensor makes DALI ask for a CUDA stream.
             for name, samples in inputs.items():
+                if isinstance(samples, np.ndarray):  # spares DALI's slow checks of each row
+                    samples = library().tensors.TensorListCPU(samples)
                 pipeline.feed_input(name, samples)
             pipeline.schedule_run()
         except (RuntimeError, TypeError, ValueError) as error:

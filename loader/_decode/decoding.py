@@ -21,8 +21,8 @@ from headrace._scope import Draft
 # The batch, its number of samples, and the errors that `on_error` let pass.
 Finished = tuple[Any, int, list[Failure]]
 
-# Few enough that a window is still in the cache when it is resized.
-_IMAGES_A_THREAD = 16
+# Enough to spread the cost of a call to DALI, and few enough to bound its windows' memory.
+_IMAGES_A_THREAD = 32
 
 
 @dataclass

@@ -12,6 +12,7 @@ class Draws:
     def __init__(self, generator: torch.Generator | None) -> None:
         self._generator = generator
         self._number = torch.empty(1, device="cpu")
+        self._whole = torch.empty((), dtype=torch.int64, device="cpu")
 
     def uniform(self, low: float, high: float) -> float:
         return self._number.uniform_(low, high, generator=self._generator).item()
@@ -24,7 +25,7 @@ class Draws:
         return self._number.uniform_(low, high, generator=self._generator).exp_().item()
 
     def up_to(self, most: int) -> int:
-        return int(torch.randint(0, most + 1, (), generator=self._generator, device="cpu"))
+        return int(self._whole.random_(0, most + 1, generator=self._generator))
 
     def permutation(self, count: int) -> list[int]:
         return torch.randperm(count, generator=self._generator, device="cpu").tolist()

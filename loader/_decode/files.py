@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +38,8 @@ class Jpeg(NamedTuple):
 def read_bytes(source: Any) -> bytes | None:
     """The file that `source` is or names, if it is or names one."""
     if isinstance(source, str | os.PathLike):
-        return Path(source).read_bytes()
+        with open(source, "rb", buffering=0) as file:
+            return file.read()
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, torch.Tensor) and source.ndim == 1 and source.dtype is torch.uint8:
@@ -110,6 +110,14 @@ def pixels_of(image: Image.Image, window: Box) -> torch.Tensor:
     if (width, height) != image.size:
         image = image.crop((left, top, left + width, top + height))
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def image_of(pixels: torch.Tensor) -> Image.Image:
+    """Either layout converts quickly as it lies, and slowly into the other."""
+    if len(pixels) == 3 and pixels.stride(0) == 1:
+        return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+    planes = [Image.fromarray(plane) for plane in pixels.numpy()]
+    return Image.merge("RGB" if len(planes) == 3 else "L", planes)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from PIL import Image
 from torchvision import tv_tensors
-from torchvision.transforms.functional import to_pil_image
 
 from headrace._decode import execute, files
 from headrace._decode.canvas import Canvas
@@ -100,7 +99,7 @@ class ImagePlan:
             image = decode_one(image)
         pixels = execute.run_one(image.source, image.program)
         if canvas.pil:
-            return to_pil_image(pixels)
+            return files.image_of(pixels)
         pixels = pixels.contiguous()
         return tv_tensors.Image(pixels) if image.tv_image else pixels
 

@@ -85,6 +85,9 @@ def resize_tensor(
     as_bytes = v2 and images.dtype is torch.uint8 and not mode.startswith("nearest")
     if (images.is_cuda and as_bytes) or _is_too_steep_for_gpu(images, size):
         return resize_tensor(images.cpu(), None, size, mode, antialias, v2).to(images.device)
+    if antialias and size[1] == 1 < size[0] and not mode.startswith("nearest") and not as_bytes:
+        # For a result one pixel wide, torch's kernel repeats the first row.
+        return resize_tensor(images.mT, None, (1, size[0]), mode, antialias, v2).mT
     if 1 in images.shape[-2:]:  # give it the strides that torchvision's own tensor would have
         images = images.clone(memory_format=torch.contiguous_format)
     function = functional_v2.resize if v2 else functional.resize
@@ -106,7 +109,7 @@ def pad(images: Tensor, _: Any, sides: Box, mode: str, fill: tuple[float, ...]) 
 
 
 def flip(images: Tensor, _: Any, dim: int) -> Tensor:
-    return images.contiguous().flip(dim)  # planar rows reverse several times faster
+    return images.flip(dim)
 
 
 def blur(images: Tensor, sigmas: Sequence[float], width: int, height: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -24,8 +24,12 @@ class Spares(Generic[T]):
         yield spare
         idle.append(spare)
 
-    def take_all(self) -> list[T]:
-        return self._idle.pop(os.getpid(), [])
+    def take_all(self) -> Iterator[T]:
+        """The list itself stays: one that another thread is using will come back to it."""
+        idle = self._idle.get(os.getpid(), [])
+        with suppress(IndexError):
+            while True:
+                yield idle.pop()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spares, (self._make,)

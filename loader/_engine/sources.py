@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
 
 from headrace import _scope
 from headrace._engine.finisher import Finisher
@@ -34,7 +34,8 @@ class Inline:
         self.needs_stopping = self._fetcher.overlaps or recipe.decoding is not None
 
     def begin(self, begins: Sequence[Begin], turn: int) -> None:
-        self._isolated(partial(self._fetcher.begin, begins[0]))
+        with generators_kept() if self._positional else nullcontext():
+            self._fetcher.begin(begins[0])
 
     def submit(self, ticket: Ticket) -> None:
         self._ticket = ticket
@@ -42,7 +43,16 @@ class Inline:
     def take(self) -> Ticket:
         ticket, self._ticket = self._ticket, None
         assert ticket is not None
-        self._isolated(partial(self._run, ticket))
+        token = _scope.current.set(None)  # this loader may be running inside another's dataset
+        try:
+            if self._positional:
+                with generators_kept():
+                    result = self._fetcher.start(ticket.task)()
+            else:
+                result = self._fetcher.start(ticket.task)()
+            ticket.result = self._finisher.start(result)() if self._finisher.has_work else result
+        finally:
+            _scope.current.reset(token)
         return ticket
 
     def stop(self) -> None:
@@ -51,20 +61,6 @@ class Inline:
     def join(self, deadline: float) -> None:
         self._fetcher.join(deadline)
         self._finisher.close()
-
-    def _isolated(self, work: Callable[[], None]) -> None:
-        token = _scope.current.set(None)
-        try:
-            if not self._positional:
-                return work()
-            with generators_kept():
-                return work()
-        finally:
-            _scope.current.reset(token)
-
-    def _run(self, ticket: Ticket) -> None:
-        result = self._fetcher.start(ticket.task)()
-        ticket.result = self._finisher.start(result)() if self._finisher.has_work else result
 
 
 class Prefetching:
@@ -92,22 +88,21 @@ class Prefetching:
     def take(self) -> Ticket:
         pool, stage, tally = self._pool, self._stage, self._tally
         since = time.monotonic()
-        tally.gpu_ready += stage.ready if stage else 0
-        # Without a stage, answers are read only now: look first, to count those that are there.
-        ticket = stage.take(0) if stage else pool.take(0)
-        tally.cpu_ready += pool.ready + (ticket is not None and stage is None)
+        if stage:
+            tally.gpu_ready += stage.ready
+        else:
+            pool.refresh()
+        tally.cpu_ready += pool.ready
         tally.looks += 1
-        while True:
+        while not self._stopped:
             if pool.deaths:
                 tally.replaced_workers += self._watch.replace_dead()
-            if ticket is not None:
+            if (ticket := (stage or pool).take(TICK_SECONDS)) is not None:
                 return ticket
-            if self._stopped:
-                raise RuntimeError(CLOSED)
-            if self._crash:
+            if self._crash and not self._stopped:
                 raise self._crash.exception()
             self._watch.check(since)
-            ticket = (stage or pool).take(TICK_SECONDS)
+        raise RuntimeError(CLOSED)
 
     def stop(self) -> None:
         self._stopped = True

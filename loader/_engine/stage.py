@@ -56,6 +56,7 @@ class Stage:
     def _start_next(self, started: deque[tuple[Ticket, Callable[[], Result]]], wait: bool) -> bool:
         if not self._room.acquire(blocking=wait) or self._stopped:
             return False
+        self._pool.refresh()
         ticket = self._pool.take(TICK_SECONDS if wait else 0)
         if ticket is None:
             self._room.release()

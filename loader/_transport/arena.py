@@ -5,12 +5,23 @@ import itertools
 import math
 import os
 import weakref
-from collections import deque
 from collections.abc import Sequence
 
 import torch
 
-from headrace._transport.memory import SMALL_BYTES, Block, Bytes, Manifest, map_file, no_memory
+from headrace._transport.memory import (
+    FREE,
+    LENT,
+    RETIRED,
+    SMALL_BYTES,
+    Block,
+    Bytes,
+    Manifest,
+    lease_of,
+    map_file,
+    no_memory,
+    tensor_over,
+)
 
 _ALIGNMENT = 64  # as torch's own allocator
 _FIRST_CAPACITY = 2**20
@@ -37,14 +48,18 @@ class _Buffer:
         self._lease: weakref.ref[Bytes] | None = None
 
     def lease(self) -> Bytes:
-        """The buffer's bytes, as an object that lives as long as any tensor made from it."""
         self.used = 0
-        lease = self._bytes[:]
+        self.claim(1)
+        self._bytes[0] = LENT
+        lease = lease_of(self._bytes)
         self._lease = weakref.ref(lease)
         return lease
 
-    def is_leased(self) -> bool:
-        return self._lease is not None and self._lease() is not None
+    def status(self) -> int:
+        status: int = self._bytes.item(0)
+        # A `collate_fn` may have kept its result, and that must not be overwritten either.
+        kept = self._lease is not None and self._lease() is not None
+        return RETIRED if status == FREE and kept else status
 
     def claim(self, nbytes: int) -> int:
         offset, end = self.used, self.used + nbytes
@@ -62,21 +77,18 @@ class Arena:
     def __init__(self) -> None:
         self._ids = itertools.count()
         self._capacity = _FIRST_CAPACITY
-        self._free: list[_Buffer] = []
+        self._sealed: list[_Buffer] = []  # the most recently filled last
         self._open: list[tuple[_Buffer, Bytes]] = []
-        self._lent: dict[int, _Buffer] = {}
         self._added: list[_Buffer] = []
         self._dropped: list[int] = []
         self._inlined = 0
-        # (id, whether it may be filled again) from the trainer. Another thread may append.
-        self.returned: deque[tuple[int, bool]] = deque()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        count = math.prod(shape)
-        if count * dtype.itemsize < SMALL_BYTES:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < SMALL_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        _, lease, offset = self._claim(count * dtype.itemsize)
-        return torch.frombuffer(lease, dtype=dtype, count=count, offset=offset).resize_(shape)
+        _, lease, offset = self._claim(nbytes)
+        return tensor_over(lease, offset, shape, dtype)
 
     def put(self, address: int, nbytes: int) -> Block:
         """Make some bytes part of the message. Those from `empty` already are."""
@@ -92,10 +104,10 @@ class Arena:
 
     def seal(self) -> tuple[Manifest, list[int]]:
         """Lend the message's buffers to the trainer. Also returns the descriptors to send."""
-        lent = {buffer.id: buffer for buffer, _ in self._open}
-        self._lent.update(lent)
+        self._sealed += [buffer for buffer, _ in self._open]
+        lent = [buffer.id for buffer, _ in self._open]
         added = self._added
-        manifest = Manifest([(new.id, new.size) for new in added], self._dropped, list(lent))
+        manifest = Manifest([(new.id, new.size) for new in added], self._dropped, lent)
         self._open, self._added, self._dropped, self._inlined = [], [], [], 0
         return manifest, [new.descriptor for new in added]
 
@@ -110,7 +122,7 @@ class Arena:
 
     def _open_buffer(self, nbytes: int) -> None:
         # Grow until one buffer holds a whole batch. Spare capacity is only address space.
-        needed = nbytes + sum(buffer.used for buffer, _ in self._open)
+        needed = _ALIGNMENT + nbytes + sum(buffer.used for buffer, _ in self._open)
         capacity = self._capacity if needed <= self._capacity else needed * 3 // 2
         buffer = self._reuse(capacity)
         if buffer is None:
@@ -120,21 +132,13 @@ class Arena:
         self._open.append((buffer, buffer.lease()))
 
     def _reuse(self, capacity: int) -> _Buffer | None:
-        while self.returned:
-            identity, reusable = self.returned.popleft()
-            buffer = self._lent.pop(identity)
-            # A `collate_fn` may have kept its result, and that must not be overwritten either.
-            if reusable and not buffer.is_leased():
-                self._free.append(buffer)
-            else:
-                self._drop(buffer)
-        while self._free:
-            buffer = self._free.pop()
-            if buffer.size >= capacity:
+        """The free buffer that is likeliest to be in the cache. Lets go of those past use."""
+        for buffer in self._sealed[::-1]:
+            if (status := buffer.status()) == LENT:
+                continue
+            self._sealed.remove(buffer)
+            if status == FREE and buffer.size >= capacity:
                 return buffer
-            self._drop(buffer)
+            os.close(buffer.descriptor)
+            self._dropped.append(buffer.id)
         return None
-
-    def _drop(self, buffer: _Buffer) -> None:
-        os.close(buffer.descriptor)
-        self._dropped.append(buffer.id)

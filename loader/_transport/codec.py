@@ -3,7 +3,7 @@
 import ctypes
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from headrace._transport.layout import View, lay_out
-from headrace._transport.memory import SMALL_BYTES, Block, Bytes
+from headrace._transport.memory import SMALL_BYTES, Block, Bytes, tensor_over
 from headrace.collate._memory import is_dense
 
 Put = Callable[[int, int], Block]
@@ -52,11 +52,13 @@ def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> 
     storages: dict[int, torch.UntypedStorage] = {}
     tensors = []
     for number, dtype, offset, shape, strides in views:
+        block = blocks[number]
         if strides is None:
-            tensors.append(_flat(blocks[number], dtype, buffers, copy).resize_(shape))
+            tensors.append(_open(block, shape, dtype, buffers, copy))
             continue
         if number not in storages:
-            storages[number] = _flat(blocks[number], torch.uint8, buffers, copy).untyped_storage()
+            nbytes = len(block) if isinstance(block, bytes) else block[2]
+            storages[number] = _open(block, [nbytes], torch.uint8, buffers, copy).untyped_storage()
         tensor = torch.empty(0, dtype=dtype, device="cpu")
         tensors.append(tensor.set_(storages[number], offset, shape, strides))
     token = _unpacking.set(tensors)
@@ -69,17 +71,15 @@ def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> 
         _unpacking.reset(token)
 
 
-def _flat(
-    block: Block, dtype: torch.dtype, buffers: Mapping[int, Bytes], copy: bool
+def _open(
+    block: Block, shape: Sequence[int], dtype: torch.dtype, buffers: Mapping[int, Bytes], copy: bool
 ) -> torch.Tensor:
-    """Its storage has exactly the block's bytes, or `torch.save` would write the whole buffer."""
     if isinstance(block, bytes):
-        tensor = torch.empty(len(block) // dtype.itemsize, dtype=dtype, device="cpu")
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
         ctypes.memmove(tensor.data_ptr(), block, len(block))
         return tensor
     identity, offset, nbytes = block
-    count = nbytes // dtype.itemsize
-    tensor = torch.frombuffer(buffers[identity], dtype=dtype, count=count, offset=offset)
+    tensor = tensor_over(buffers[identity], offset, shape, dtype)
     return tensor.clone() if copy or nbytes < SMALL_BYTES else tensor
 
 

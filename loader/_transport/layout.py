@@ -6,7 +6,7 @@ import torch
 
 # (address, length)
 Span = tuple[int, int]
-# (span number, dtype, storage offset, shape, strides). No strides: it alone fills the span, in order.
+# (span number, dtype, storage offset, shape, strides). Without strides, it is the whole span.
 View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...] | None]
 
 _SLACK_BYTES = 256 * 1024

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections import deque
 
-from headrace._transport.memory import Bytes, Manifest, map_file
+from headrace._transport.memory import FREE, RETIRED, Bytes, Manifest, lease_of, map_file
 
 _forks = 0
 
@@ -24,8 +24,7 @@ class Leases:
     def __init__(self, most: int) -> None:
         self._most = most
         self._mapped: dict[int, Bytes] = {}
-        self._out: dict[int, tuple[weakref.ref[Bytes], int]] = {}
-        self._ended: deque[int] = deque()
+        self._out: dict[int, weakref.ref[Bytes]] = {}
 
     def open(self, manifest: Manifest, descriptors: deque[int]) -> dict[int, Bytes]:
         """Lease a message's buffers. Each lasts as long as the returned array or a view of it."""
@@ -43,22 +42,19 @@ class Leases:
     @property
     def exhausted(self) -> bool:
         """Whether so many batches are being kept that further ones must be copies."""
-        return len(self._out) - len(self._ended) > self._most
-
-    def take_returned(self) -> list[tuple[int, bool]]:
-        """The buffers that the worker can have back, and whether it may fill each again."""
-        returned = []
-        while self._ended:
-            identity = self._ended.popleft()
-            _, forks = self._out.pop(identity)
-            # A process that was forked during the lease may still be reading the batch.
-            returned.append((identity, forks == _forks))
-        return returned
+        return len(self._out) > self._most
 
     def close(self) -> None:
         self._mapped.clear()
 
     def _lease(self, identity: int) -> Bytes:
-        lease, ended = self._mapped[identity][:], self._ended
-        self._out[identity] = weakref.ref(lease, lambda _: ended.append(identity)), _forks
+        buffer, out, forks = self._mapped[identity], self._out, _forks
+
+        def give_back(_: object) -> None:
+            del out[identity]
+            # A process that was forked during the lease may still be reading the batch.
+            buffer[0] = FREE if forks == _forks else RETIRED
+
+        lease = lease_of(buffer)
+        out[identity] = weakref.ref(lease, give_back)
         return lease

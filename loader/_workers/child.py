@@ -76,9 +76,7 @@ class _Link:
     def _receive(self) -> Begin | Task | None:
         if (data := self._channel.receive()) is None:
             return None
-        returned, packet = pickle.loads(data)
-        self._arena.returned += returned
-        message = codec.unpack(packet, {})
+        message = codec.unpack(pickle.loads(data), {})
         if not isinstance(message, Begin):
             return Task(*message)
         if self._recipe.positional:

@@ -62,13 +62,16 @@ class Pool:
                 self._turns.append(ticket)
             self._dispatch()
 
+    def refresh(self) -> None:
+        """Read what has arrived while the caller was away, without waiting."""
+        stale = time.monotonic() > self._last_collected + _FRESH_SECONDS
+        if stale and not self.collects_in_background:
+            self._collect(0)
+
     def take(self, timeout: float) -> Ticket | None:
         """The ticket whose turn it is. None after `timeout`, or sooner if another arrives."""
-        if not self.collects_in_background:
-            if not self._has_turn():
-                self._collect(timeout)
-            elif time.monotonic() > self._last_collected + _FRESH_SECONDS:
-                self._collect(0)
+        if not (self.collects_in_background or self._has_turn()):
+            self._collect(timeout)
         with self._changed:
             if self.collects_in_background:
                 self._changed.wait_for(lambda: self._has_turn() or self._stopped, timeout)

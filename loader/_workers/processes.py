@@ -109,10 +109,12 @@ class ProcessCrew:
         self._selector.register(process.channel.socket, selectors.EVENT_READ, (worker, process))
 
     def send(self, worker: int, message: Begin | Task) -> None:
-        process = self._processes[worker]
-        # A plain tuple pickles several times as fast as a class.
-        packet = codec.pack(tuple(message) if isinstance(message, Task) else message)
-        process.channel.send(pickle.dumps((process.leases.take_returned(), packet)))
+        packet: codec.Packet
+        if type(message) is Task and _is_plain(message.indices):
+            packet = pickle.dumps(tuple(message)), [], []  # several times as fast
+        else:
+            packet = codec.pack(message)
+        self._processes[worker].channel.send(pickle.dumps(packet))
 
     def receive(self, timeout: float) -> list[tuple[int, Result | Death]]:
         self._call_roll()
@@ -162,6 +164,10 @@ class ProcessCrew:
         for process in list(self._processes.values()):
             if not process.process.is_alive():
                 process.channel.hang_up()
+
+
+def _is_plain(indices: Any) -> bool:
+    return type(indices) is list and set(map(type, indices)) <= {int, type(None)}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import warnings
 import image_files as files
 import pytest
 import torch
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision import transforms as v1
@@ -18,6 +18,7 @@ from support import needs_cuda
 
 pytestmark = files.dali_must_work
 examples = settings(
+    phases=[Phase.generate],  # shrinking images would outlast the timeout
     max_examples=int(os.environ.get("CHAIN_EXAMPLES", 50)),
     derandomize=True,
     deadline=None,
@@ -122,9 +123,27 @@ def chains(draw, coloured):
     return v1.Compose(chain), None  # v2 refuses an empty one
 
 
+class WhereTorchIsRight(torch.overrides.TorchFunctionMode):
+    """Its antialiased resize of floats to a width of one repeats the first row."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.interpolate and kwargs["antialias"]:
+            assume(not (result.is_floating_point() and result.shape[-1] == 1 < result.shape[-2]))
+        return result
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+def test_a_tensor_resized_to_one_column_keeps_its_rows(version):
+    data = files.encode(files.noise(40, 40, 0))
+    ours = ImageDecoder(version.Compose([v1.ToTensor(), version.Resize((20, 1))]))
+    by_pillow = v1.ToTensor()(v1.Resize((20, 1))(files.open_rgb(data)))
+    assert (ours.run(images=[data])[0] - by_pillow).abs().mean() <= files.GEOMETRIC / 255
+
+
 def by_torchvision(transform, data):
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), WhereTorchIsRight():
             warnings.simplefilter("ignore")
             image = transform(files.open_rgb(data))
     except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError):
