@@ -41,7 +41,8 @@ class Blueprint:
             decode = set_up(loader, options)
             device = decode.decoding.device
         recipe = _recipe(loader, options, positional, decode)
-        pins = loader.pin_memory and accelerator_type() not in (None, "mps")
+        on_host = device is None or device.type == "cpu"
+        pins = on_host and loader.pin_memory and accelerator_type() not in (None, "mps")
         if not loader.num_workers:
             return cls(recipe, decode, device, pins, 0, 0, 0)
         on_cuda = device is not None and device.type == "cuda"
