@@ -35,9 +35,14 @@ class Frozen(Mapping):
         return 1
 
 
-class Pinnable(list):
+class Pinnable:
+    """No container, since releases of torch differ on a container that has this method."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
     def pin_memory(self):
-        return f"pinned {self[0]}"
+        return f"pinned {self.samples[0]}"
 
 
 @no_gpu
@@ -45,7 +50,7 @@ class Pinnable(list):
 def test_without_a_gpu_pinning_warns_and_is_off(workers):
     with pytest.warns(UserWarning, match="'pin_memory' argument is set as true but no accelerator"):
         (batch,) = DataLoader([0], pin_memory=True, num_workers=workers, collate_fn=Pinnable)
-    assert batch == [0]
+    assert batch.samples == [0]
 
 
 @no_gpu
