@@ -52,8 +52,12 @@ def train(folder: Path, epochs: int) -> None:
             transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
         ]
     )
-    # "dali" runs the GPU's stage on the CPU too. The default, "auto", is faster there.
-    dataset = ImageFolder(folder, ImageDecoder(transform, backend="dali"))
+    try:
+        # This runs the GPU's stage on the CPU too. The default, "auto", is faster there.
+        decoder = ImageDecoder(transform, backend="dali")
+    except ImportError:
+        decoder = ImageDecoder(transform)  # with Pillow, and a warning that says how to get DALI
+    dataset = ImageFolder(folder, decoder)
     loader = (
         DataLoader.builder(dataset)
         .batch_size(32)
