@@ -118,6 +118,18 @@ class StreamWithCursor(Stream):
         return Cursor(own_share(self.length), augmented)
 
 
+class EpochReporter(IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def set_epoch(self, epoch):
+        self.stream.set_epoch(epoch)
+
+    def __iter__(self):
+        while True:
+            yield self.stream.epoch
+
+
 class Killer:
     """Kills the process that meets one of `victims`, `times` times for each."""
 

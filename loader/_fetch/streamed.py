@@ -25,6 +25,9 @@ class Streamed:
         self._epoch = begin.epoch
         self._trusted = recipe.positional and not has_shuffle_buffer(recipe.dataset)
         saved = begin.progress
+        # Nobody waits for a worker whose stream has ended, so it may get here an epoch late, and
+        # the dataset may keep its epoch in shared memory.
+        self._sets_epoch = recipe.positional and not saved.ended
         self._iterator = restore(recipe.dataset, saved.snapshot, self._open)
         self.batches, self._position, self._ended, _ = (
             saved if saved.snapshot or saved.ended else Progress()
@@ -68,7 +71,7 @@ class Streamed:
             self._reader.close()
 
     def _open(self) -> Any:
-        if self._recipe.positional and hasattr(self._recipe.dataset, "set_epoch"):
+        if self._sets_epoch and hasattr(self._recipe.dataset, "set_epoch"):
             self._recipe.dataset.set_epoch(self._epoch)
         if isinstance(self._loader.lanes, TaskLanes):
             self._reader = self._loader.lanes.reader(self._recipe.dataset)

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from headrace import _seeds, _torch
-from headrace._fetch import stacking
+from headrace._fetch import hugging_face, stacking
 from headrace._fetch.datasets import seed_pipe
 from headrace._fetch.recipe import Recipe
 from headrace._messages import Begin, Failure, Result, Task, add_note
@@ -43,6 +43,8 @@ def main(
     seed_pipe(recipe.dataset, pipe_seed)
     _torch.publish_worker_info(number, recipe.num_workers, base_seed + number, recipe.dataset)
     stacking.redirect()
+    if recipe.positional:
+        hugging_face.keep_epochs_private()
     with suppress(ConnectionError):  # the trainer hung up
         _Link(recipe, number, connection).serve()
 

@@ -67,6 +67,21 @@ def test_stop_iteration_from_a_dataset_ends_the_loop(mode):
     assert values(DataLoader(Calls(failing_at(2, error=StopIteration), 5), **mode)) == [[0], [1]]
 
 
+@pytest.mark.parametrize("workers", [0, 1, 2])
+def test_stop_iteration_from_a_collate_fn_ends_a_stream_as_in_torch(workers):
+    def collate(samples):
+        if 4 in samples:
+            raise StopIteration
+        return samples
+
+    ours, theirs = (
+        list(kind(Stream(lambda: range(12)), 2, num_workers=workers, collate_fn=collate))
+        for kind in (DataLoader, torch.utils.data.DataLoader)
+    )
+    assert ours == theirs
+    assert ours == [[0, 1]] * max(1, workers) + [[2, 3]] * max(1, workers)
+
+
 def test_a_collate_error_names_the_samples():
     with pytest.raises(ValueError, match=r"While collating samples \[0, 1\]"):
         list(DataLoader(range(4), batch_size=2, num_workers=1, collate_fn=failing_at([0, 1])))

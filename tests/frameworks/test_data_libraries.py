@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from long_run_datasets import Killer
+from long_run_datasets import EpochReporter, Killer
 
 from headrace import DataLoader, StatefulDataLoader
 from support import assert_same
@@ -100,6 +100,20 @@ def test_a_hugging_face_stream_resumes(load, workers, shuffled, recwarn):
         assert_same(rest, whole[cut:])
     # Only a stream whose own state would lose samples is read again from its start.
     assert any("Resuming reads" in str(warning.message) for warning in recwarn) == shuffled
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_do_not_share_a_hugging_face_stream_s_epoch(load, method):
+    stream = load(streaming=True)
+    loader = StatefulDataLoader(
+        EpochReporter(stream), None, num_workers=2, multiprocessing_context=method, seed=0
+    )
+    loader.set_epoch(5)
+    epochs = iter(loader)
+    assert [next(epochs), next(epochs)] == [5, 5]
+    assert stream.epoch == 0
+    stream.set_epoch(9)
+    assert {next(epochs) for _ in range(12)} == {5}
 
 
 @pytest.mark.parametrize("shuffled", [False, True], ids=["in order", "shuffled"])

@@ -229,6 +229,18 @@ def test_replaying_a_stream_warns():
         iter(resumed)
 
 
+def test_a_stream_that_has_ended_is_not_told_its_epoch_again():
+    stream, told = Stream(), []
+    stream.set_epoch = told.append
+    loader = StatefulDataLoader(stream, 2, seed=1)
+    list(loader)
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(0)
+    assert not list(loader)
+    assert list(loader)
+    assert told == [0, 1]
+
+
 def test_a_stream_that_has_shrunk_is_refused():
     _, state = state_after(StatefulDataLoader(Stream(11), 2, seed=1), 4)
     resumed = StatefulDataLoader(Stream(5), 2, seed=1)
