@@ -18,7 +18,7 @@ from collections import Counter
 
 import psutil
 import torch
-from long_run_datasets import Augmented, Stream, StreamWithState
+from long_run_datasets import Augmented, Stream, StreamThatSkips, StreamWithCursor, StreamWithState
 
 from headrace import StatefulDataLoader
 from support import assert_same, running
@@ -55,7 +55,9 @@ def outcomes(loader):
 
 def one_round(rng, events):
     length = rng.randint(1, 30)
-    kind = rng.choice([Augmented, Augmented, Stream, StreamWithState])
+    kind = rng.choice(
+        [Augmented] * 3 + [Stream, StreamWithState, StreamThatSkips, StreamWithCursor]
+    )
     fixed = {
         "batch_size": rng.randint(1, 5),
         "drop_last": rng.random() < 0.3,
@@ -97,6 +99,8 @@ def one_round(rng, events):
                 loader = make(rng.choice(counts))
             loader.load_state_dict(state)
             loader.set_epoch(epoch)
+            if rng.random() < 0.2:
+                iter(loader)  # and never read, as Lightning may
             events["resumes"] += 1
         assert_same(got, expected[epoch])
         events["batches"] += len(got)

@@ -17,6 +17,7 @@ class Run:
         self.seed = seed
         self.position = Position()
         self.skip = 0  # batches that the next `iter()` leaves out
+        self.has_delivered = False  # since the loader was made, or a state was loaded
         self._seen = 0  # the sampler's epoch, when last looked at
         self._next_count: int | None = None
         self._unread: Position | None = None  # a loaded position, until a batch is asked for

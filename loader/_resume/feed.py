@@ -69,6 +69,7 @@ class PositionFeed:
     def advance(self, ticket: Ticket) -> None:
         position, result = self._position, ticket.result
         assert result is not None
+        self._run.has_delivered = True
         position.batches += not result.ended
         if self._pass is not None:
             position.sampler, position.finished = ticket.mark

@@ -14,6 +14,7 @@ from headrace._options import Device, OnError, WorkerType, check_count
 from headrace._resume import state
 from headrace._resume.epochs import Run, listen_for_epochs, samplers_epoch
 from headrace._resume.feed import PositionFeed
+from headrace._snapshots import keeps_state
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -88,6 +89,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         """Make the next `iter()` go on after the last batch that the state saw."""
         run = self._headrace_run
         run.move(state.load(state_dict, self, run.seed), self)
+        run.has_delivered = False
 
     def _new_feed(self) -> PositionFeed:
         return PositionFeed(self._headrace_run)
@@ -101,6 +103,14 @@ class StatefulDataLoader(DataLoader[T_co]):
 
 class _Iterator(LoaderIterator):
     """Heeds a sampler's `set_epoch` up to the first `next()`, as torch does without workers."""
+
+    def rewind(self, loader: Any) -> None:
+        # A position holds nothing of a stream before its first batch. Only a new worker's copy of
+        # the stream stands there: this one's has read ahead.
+        has_place = self._recipe.streaming and keeps_state(self._recipe.dataset)
+        if has_place and not loader._headrace_run.has_delivered:
+            self.close()
+        super().rewind(loader)
 
     def _begin(self, loader: Any) -> None:
         super()._begin(loader)

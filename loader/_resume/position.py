@@ -49,10 +49,12 @@ class Position:
         history = self.history
         if history is not None and self.pulls:
             history += ((self.epoch, self.pulls),)
-        at_boundary = self.finished or not (self.batches or self.started)
+        at_boundary = self.finished or not self.batches
+        # `iter()` moves a sampler on, and its state, unlike a stream's, is loaded only to resume.
+        keeps_sampler = self.finished or not (self.batches or self.started)
         return Position(
             epoch,
-            sampler=self.sampler if at_boundary else None,
+            sampler=self.sampler if keeps_sampler else None,
             history=history,
             streams=[Progress(snapshot=s.snapshot) for s in self.streams] if at_boundary else [],
             restored=self.restored,

@@ -166,6 +166,36 @@ def test_streams_resume(stream, options):
     check_every_cut(lambda: StatefulDataLoader(stream(7), 3, seed=1, **options))
 
 
+@pytest.mark.parametrize("stream", [Stream, StreamWithState, StreamThatSkips, StreamWithCursor])
+class TestWhatPersistentWorkersHaveReadAheadIsNotLost:
+    @pytest.fixture
+    def make(self, stream):
+        options = {"num_workers": 2, "persistent_workers": True, "seed": 1}
+        return lambda: StatefulDataLoader(stream(23), 2, **options)
+
+    @pytest.fixture
+    def epochs(self, make):
+        with make() as loader:
+            return [list(loader) for _ in range(2)]
+
+    @pytest.mark.parametrize("cut", range(3))
+    def test_on_going_back_to_a_state(self, make, epochs, cut):
+        with make() as loader:
+            _, state = state_after(loader, cut)
+            loader.load_state_dict(state)
+            iter(loader)  # as Lightning may
+            assert_same(list(loader), epochs[0][cut:])
+            loader.load_state_dict(state)
+            assert_same(list(loader), epochs[0][cut:])
+
+    def test_with_an_iterator_that_is_never_read(self, make, epochs):
+        with make() as loader:
+            for epoch, expected in enumerate(epochs):
+                iter(loader)
+                loader.set_epoch(epoch)
+                assert_same(list(loader), expected)
+
+
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 def test_bad_samples_leave_the_resume_exact(on_error):
     def make(**options):
