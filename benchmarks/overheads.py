@@ -92,7 +92,10 @@ def cases(run: Session, names: list[str]) -> dict[str, Case]:
         samples, batch_size = (10, 1) if run.quick else (SAMPLES, BATCH_SIZE)
         job = replace(workload.job, samples=samples, batch_size=batch_size)
         ours = next(contender for contender in workload.contenders if contender.ours)
-        for contender in (workload.contenders[0], ours):
+        contenders = [workload.contenders[0], ours]
+        if job.recipe:
+            contenders.append(replace(ours, name="headrace, in the stage", build="ours:staged"))
+        for contender in contenders:
             found[f"{name}: {contender.name}"] = Case(run, contender, job)
     return found
 

@@ -16,6 +16,12 @@ def stateful(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
     return headrace.StatefulDataLoader(dataset, seed=0, **_arguments(job, settings))
 
 
+def staged(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
+    """Decodes on the stage's thread even without a GPU."""
+    dataset.transform = headrace.ImageDecoder(dataset.transform, backend="dali")
+    return stock(job, dataset, **settings)
+
+
 def _arguments(job: Job, settings: Settings) -> dict[str, Any]:
     arguments = torch_arguments(job, settings)
     if settings.get("decode") and job.device == "cuda":
