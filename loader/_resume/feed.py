@@ -11,7 +11,8 @@ from headrace import _torch
 from headrace._fetch.hugging_face import has_shuffle_buffer
 from headrace._fetch.recipe import Recipe
 from headrace._messages import Begin, Progress, Task
-from headrace._resume.epochs import Run, notes
+from headrace._resume.epochs import Run
+from headrace._resume.listening import notes
 from headrace._resume.sampling import Pass, may_carry
 from headrace._seeds import derive, generators_kept, seed_generators
 from headrace._workers.schedule import Ticket

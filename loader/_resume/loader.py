@@ -12,8 +12,9 @@ from headrace._dataloader import DataLoader
 from headrace._engine.iterator import LoaderIterator
 from headrace._options import Device, OnError, WorkerType, check_count
 from headrace._resume import state
-from headrace._resume.epochs import Run, listen_for_epochs, samplers_epoch
+from headrace._resume.epochs import Run
 from headrace._resume.feed import PositionFeed
+from headrace._resume.listening import listen_for_epochs
 from headrace._snapshots import keeps_state
 
 T_co = TypeVar("T_co", covariant=True)
@@ -116,7 +117,6 @@ class _Iterator(LoaderIterator):
         super()._begin(loader)
         # Weak, since a loader holds its persistent iterator.
         self._unread: weakref.ref[StatefulDataLoader[Any]] | None = weakref.ref(loader)
-        self._epoch_at_iter = samplers_epoch(loader)
         self._position = loader._headrace_run.position
 
     def _next(self) -> Any:
@@ -128,6 +128,5 @@ class _Iterator(LoaderIterator):
     def _first_read(self, loader: StatefulDataLoader[Any] | None) -> None:
         if loader is None or self._closed or loader._headrace_run.position is not self._position:
             return
-        told = samplers_epoch(loader) != self._epoch_at_iter
-        if loader._headrace_run.first_read(loader, told_since_iter=told):
+        if loader._headrace_run.first_read(loader):
             self.rewind(loader)

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils import data
 
 from headrace._resume.position import Position, checksum
 from headrace._seeds import derive, generators_kept, seed_generators
-from headrace._snapshots import Snapshot, restore, snapshot
+from headrace._snapshots import Snapshot, keeps_state, restore, snapshot
 
 SLOW_SECONDS = 2.0
 
@@ -74,6 +74,7 @@ class Pass:
             for generator in owned
             if isinstance(generator, torch.Generator) and generator is not torch.default_generator
         }
+        self._left_at: dict[torch.Generator, torch.Tensor] = {}
         self._draws_once = is_stock(sampler) and not self._generators
         self._began: float | None = time.monotonic()
         with self._isolated():
@@ -84,7 +85,7 @@ class Pass:
             # A sampler that has run out may have rewound itself.
             self._ahead = _END if position.finished else self._read()
             at_boundary = position.sampler and not (position.batches or position.finished)
-            if self._ahead is _END and position.restored and at_boundary:
+            if self._ahead is _END and at_boundary:
                 self._open(position.epoch)  # that was what remained of the previous epoch
                 self._ahead = self._read()
 
@@ -101,8 +102,13 @@ class Pass:
             raise indices
         return indices, Mark(state, self._ahead is _END)
 
-    def _isolated(self) -> AbstractContextManager[None]:
-        return generators_kept(list(self._generators))
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        with generators_kept(list(self._generators)):
+            for generator, state in self._left_at.items():
+                generator.set_state(state)
+            yield
+            self._left_at = {generator: generator.get_state() for generator in self._generators}
 
     def _open(
         self, epoch: int, saved: Snapshot | None = None, *, from_earlier: bool = False
@@ -112,19 +118,19 @@ class Pass:
 
         def iterate() -> Any:
             if from_earlier:
-                self._set_epoch()
+                self._begin_epoch()
             return iter(self._source)
 
-        self._seed_for("start")
         if not from_earlier:
-            self._set_epoch()
+            self._begin_epoch()
         self._iterator = self._batches = restore(self._source, saved, iterate)
         if isinstance(self._sampler, data.BatchSampler) and self._source is not self._sampler:
             # Our own batching, since the state may be the iterator's.
             size, drop_last = self._sampler.batch_size, self._sampler.drop_last
             self._batches = iter(data.BatchSampler(_rest_of(self._iterator), size, drop_last))
 
-    def _set_epoch(self) -> None:
+    def _begin_epoch(self) -> None:
+        self._seed_for("start")
         for link in self._links:
             if hasattr(link, "set_epoch"):
                 link.set_epoch(self._epoch)
@@ -133,6 +139,8 @@ class Pass:
         # No rank here: samplers that split one order among the ranks need the same draws on all.
         key = self._seed, self._epoch, "sampler", moment
         seed_generators(key)
+        if moment != "start" and (keeps_state(self._source) or keeps_state(self._iterator)):
+            return  # its state may hold its generator's, which a new seed would undo
         for generator, own_seed in self._generators.items():
             generator.manual_seed(derive((*key, own_seed)))
 

@@ -136,6 +136,16 @@ def test_skipping_keeps_each_batchs_augmentations(prepare, epoch):
     assert_same([*rest, *loader], whole[3 * epoch + 1 :])
 
 
+@pytest.mark.parametrize("seedable", [False, True])
+def test_a_look_at_the_data_before_prepare_costs_no_epoch(accelerator, noisy, seedable):
+    def run(look):
+        look(loader := StatefulDataLoader(noisy, 8, shuffle=True, seed=1))
+        prepared = accelerator(use_seedable_sampler=seedable, data_seed=3).prepare(loader)
+        return [*prepared, *prepared]
+
+    assert_same(run(lambda loader: next(iter(loader))), run(len))
+
+
 def test_a_loader_that_cannot_resume_is_refused_where_a_state_is_asked_for(accelerator):
     with pytest.raises(ValueError, match="StatefulDataLoader"):
         accelerator(use_stateful_dataloader=True).prepare(DataLoader(range(4)))

@@ -59,7 +59,8 @@ def fit(loader, *, strategy=None, validate=False, saves=(), resume=None, **limit
 
         def training_step(self, batch):
             self.batches.append(batch)
-            return (batch[1] @ self.weight - batch[0]).square().mean()
+            target, features = batch[0] if isinstance(loader, list) else batch
+            return (features @ self.weight - target).square().mean()
 
         def validation_step(self, batch):
             pass
@@ -142,6 +143,29 @@ def test_at_the_end_of_an_epoch_with_validation(check, kind, saving, limit):
 )
 def test_with_epochs_that_the_trainer_cuts_short(check, kind, saving):
     check(kind, saving, validate=True, limit_train_batches=2)
+
+
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 1}], ids=["default", "every batch"])
+@pytest.mark.parametrize("setup", ["a look at the data", "a shorter loader that cycles"])
+def test_with_passes_that_the_trainer_does_not_count(noisy, tmp_path, setup, saving):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    def make():
+        loader = LOADERS["shuffled"](noisy)
+        if setup == "a look at the data":
+            next(iter(loader))
+            return loader
+        return [loader, loader_of(noisy, batch_size=5, shuffle=True)]
+
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **saving)
+    whole = fit(make(), saves=[saver], max_epochs=EPOCHS)
+    checkpoints = {int(path.stem.partition("=")[2]): path for path in tmp_path.glob("*.ckpt")}
+    assert len(checkpoints) >= EPOCHS
+    for step in sorted(checkpoints)[:-1]:
+        if saving and "cycles" in setup and step % 5 == 0:
+            continue  # the limit in docs/migrating.md
+        rest = fit(make(), resume=checkpoints[step], max_epochs=EPOCHS)
+        assert_same(rest.batches, whole.batches[step:])
 
 
 def test_a_sampler_that_cannot_hear_the_epoch_resumes_if_the_loader_is_told(noisy, tmp_path):

@@ -1,5 +1,6 @@
 """A stateful loader's batches depend on seed, epoch, rank and position, and on nothing else."""
 
+import itertools
 import multiprocessing
 import random
 
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from long_run_datasets import Augmented, indices
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
 from headrace import DataLoader, StatefulDataLoader, sample_rng
+from headrace.samplers import ShardedSampler
 from support import assert_same
 
 
@@ -88,6 +90,49 @@ def test_set_epoch_on_the_sampler_chooses_the_epoch():
     order = list(sampler)
     assert indices(loader) == [order]
     assert loader.state_dict()["epoch"] == 5
+
+
+class OwnDistributedSampler(DistributedSampler):
+    pass
+
+
+@pytest.mark.parametrize("looks", [0, 1, None], ids=["unread", "one batch", "whole epoch"])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        lambda: DistributedSampler(range(10), 2, 0),
+        lambda: OwnDistributedSampler(range(10), 2, 0),
+        lambda: ShardedSampler(10, 2, 0),
+        lambda: RandomSampler(range(10)),
+    ],
+    ids=["torch's", "the user's", "ours", "with no epoch of its own"],
+)
+def test_looking_at_the_data_does_not_put_a_rank_out_of_step(sampler, workers, looks):
+    def run(look):
+        with StatefulDataLoader(Augmented(), 2, sampler=sampler(), seed=0, **workers) as loader:
+            for epoch in range(3):
+                look(loader)
+                loader.sampler.set_epoch(epoch)
+                yield list(loader)
+                assert loader.state_dict()["epoch"] == epoch
+
+    with_looks = run(lambda loader: list(itertools.islice(loader, looks)))
+    assert_same(list(with_looks), list(run(lambda _: None)))
+
+
+def test_a_sampler_that_a_loader_listens_to_saves_plain_numbers():
+    class SavesItsEpoch(DistributedSampler):
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            self.epoch = state["epoch"]
+
+    for sampler in SavesItsEpoch(range(10), 1, 0), ShardedSampler(10, 1, 0):
+        loader = StatefulDataLoader(Augmented(), 2, sampler=sampler, seed=0)
+        list(loader)
+        assert type(sampler.state_dict()["epoch"]) is int
 
 
 def test_any_free_worker_takes_the_next_batch():

@@ -51,7 +51,7 @@ def check_every_cut(make, cut_with=None, resume_with=({},)):
     for (done, state), options in zip(cuts, itertools.cycle(resume_with)):
         with make(**options) as resumed:
             resumed.load_state_dict(state)
-            assert resumed.state_dict() == state
+            assert_same(resumed.state_dict(), state)
             rest = []
             for _ in range(state["epoch"] + state["finished"], EPOCHS):
                 rest += resumed
@@ -109,6 +109,41 @@ class Rewinds(data.Sampler):
         vars(self).update(state)
 
 
+class ShufflesWithItsGenerator(data.Sampler):
+    """Saves the generator as it was at the start of the pass."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(1)
+        self.start, self.done, self.skip = self.generator.get_state(), 0, 0
+
+    def __iter__(self):
+        self.start, self.done, self.skip = self.generator.get_state(), self.skip, 0
+        for index in torch.randperm(10, generator=self.generator).tolist()[self.done :]:
+            self.done += 1
+            yield index
+
+    def state_dict(self):
+        return {"generator": self.start, "done": self.done}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+        self.skip = state["done"]
+
+
+class DrawsFromItsGenerator(ShufflesWithItsGenerator):
+    """Saves the generator as it is now."""
+
+    def __iter__(self):
+        self.done, self.skip = self.skip, 0
+        while self.done < 10:
+            self.done += 1
+            yield int(torch.randint(10, (), generator=self.generator))
+        self.done = 0
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state(), "done": self.done}
+
+
 class KeepsStateInItsIterator(data.Sampler):
     def set_epoch(self, epoch):
         self.order = random.Random(epoch).sample(range(10), 10)
@@ -130,6 +165,8 @@ SAMPLERS = {
     "global draws": DrawsGlobally,
     "carries a generator": CarriesAGenerator,
     "rewinds": Rewinds,
+    "saves its generator once": ShufflesWithItsGenerator,
+    "saves its generator as it goes": DrawsFromItsGenerator,
     "iterator state": KeepsStateInItsIterator,
 }
 
