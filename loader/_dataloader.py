@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -18,6 +19,7 @@ from headrace._engine.feed import Feed, TorchFeed
 from headrace._engine.iterator import LoaderIterator
 from headrace._fetch.datasets import as_dataset
 from headrace._options import Device, OnError, Options, WorkerType, available_device, refuse_unknown
+from headrace._signatures import name_keywords
 from headrace._stats.explain import explain, outline
 from headrace._stats.summary import Stats, summarise
 from headrace._stats.tally import Tally
@@ -137,6 +139,13 @@ class DataLoader(_torch.LoaderBase[T_co]):
         for name, value in vars(options).items():
             if not hasattr(type(self), name):
                 vars(self).setdefault(name, value)
+
+    if not TYPE_CHECKING:  # to a type checker and to `inspect`, the signature is that of `__init__`
+
+        @functools.wraps(__init__, assigned=())
+        def __new__(cls, *arguments, **keywords):
+            name_keywords(cls.__init__, keywords)
+            return super().__new__(cls)
 
     @classmethod
     def builder(cls, dataset: Dataset[T_co]) -> Builder[DataLoader[T_co]]:

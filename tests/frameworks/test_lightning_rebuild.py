@@ -25,7 +25,27 @@ def chained():
     return builder.transform(tagged).prefetch_depth(3).item_concurrency(2).on_error("skip")
 
 
+class PassesOn(DataLoader):
+    def __init__(self, dataset, **keywords):
+        super().__init__(dataset, **keywords)
+
+
+class StatefulPassesOn(StatefulDataLoader):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+
+
+class ChoosesItsOwn(DataLoader):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords, **OPTIONS)
+
+
 MAKERS = {
+    "subclass": lambda: PassesOn(DATASET, **ARGUMENTS),
+    "stateful subclass": lambda: StatefulPassesOn(DATASET, seed=7, **ARGUMENTS),
+    "subclass with options": lambda: ChoosesItsOwn(
+        DATASET, batch_size=2, num_workers=1, persistent_workers=True
+    ),
     "constructor": lambda: DataLoader(DATASET, **ARGUMENTS),
     "builder": lambda: chained().build(),
     "stateful constructor": lambda: StatefulDataLoader(DATASET, seed=7, **ARGUMENTS),
