@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -20,6 +21,8 @@ Put = Callable[[int, int], Block]
 Packet = tuple[Block, list[Block], list[View]]
 
 _SHORT_PICKLE_BYTES = 4096
+# A tensor is also small beside one that is this many times its size.
+_SMALL_SHARE = 8
 _HOOKS = {"__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__"}
 
 _unpacking: ContextVar[list[torch.Tensor]] = ContextVar("unpacking")
@@ -51,14 +54,16 @@ def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> 
     body, blocks, views = packet
     storages: dict[int, torch.UntypedStorage] = {}
     tensors = []
+    shared = [block[2] for block in blocks if not isinstance(block, bytes)]
+    least = math.inf if copy else max(SMALL_BYTES, max(shared, default=0) / _SMALL_SHARE)
     for number, dtype, offset, shape, strides in views:
         block = blocks[number]
         if strides is None:
-            tensors.append(_open(block, shape, dtype, buffers, copy))
+            tensors.append(_open(block, shape, dtype, buffers, least))
             continue
         if number not in storages:
             nbytes = len(block) if isinstance(block, bytes) else block[2]
-            storages[number] = _open(block, [nbytes], torch.uint8, buffers, copy).untyped_storage()
+            storages[number] = _open(block, [nbytes], torch.uint8, buffers, least).untyped_storage()
         tensor = torch.empty(0, dtype=dtype, device="cpu")
         tensors.append(tensor.set_(storages[number], offset, shape, strides))
     token = _unpacking.set(tensors)
@@ -72,15 +77,20 @@ def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> 
 
 
 def _open(
-    block: Block, shape: Sequence[int], dtype: torch.dtype, buffers: Mapping[int, Bytes], copy: bool
+    block: Block,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    buffers: Mapping[int, Bytes],
+    least: float,
 ) -> torch.Tensor:
+    """A view of the buffer, or a copy if it has fewer than `least` bytes."""
     if isinstance(block, bytes):
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         ctypes.memmove(tensor.data_ptr(), block, len(block))
         return tensor
     identity, offset, nbytes = block
     tensor = tensor_over(buffers[identity], offset, shape, dtype)
-    return tensor.clone() if copy or nbytes < SMALL_BYTES else tensor
+    return tensor.clone() if nbytes < least else tensor
 
 
 class _Pickler(ForkingPickler):

@@ -57,9 +57,10 @@ def test_batches_that_grow_and_shrink():
         assert holds(left, indices) and holds(-right, indices)
 
 
-def test_a_kept_label_holds_no_buffer():
+@pytest.mark.parametrize(("image", "label"), [(16_384, 3_000), (500_000, 9_000)])
+def test_a_kept_label_holds_no_buffer(image, label):
     with nothing_left():
-        dataset = Calls(lambda i: (large(i), torch.full((3_000,), i)), 6)
+        dataset = Calls(lambda i: (torch.zeros(image), torch.full((label,), i)), 6)
         labels = [label for _, label in DataLoader(dataset, num_workers=1)]
     assert [label.unique().item() for label in labels] == list(range(6))
     assert labels[0].resize_(10_000).shape == (10_000,)
