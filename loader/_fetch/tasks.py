@@ -3,15 +3,19 @@
 import asyncio
 import inspect
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import AsyncIterable, Coroutine
-from concurrent.futures import Future, wait
+from collections.abc import AsyncIterable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from headrace._fetch.lanes import Gather
 from headrace._lifetime import join_thread, seconds_until
+
+T = TypeVar("T")
 
 _LOOP_PATIENCE_SECONDS = 0.5
 
@@ -48,12 +52,15 @@ class _OwnLoop:
         join_thread(thread, deadline)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        while True:
-            loop.run_forever()
-            with self._lock:
-                if not self._users:  # nobody came while it was stopping
-                    self._thread = None
-                    return
+        # For `asyncio.to_thread`. The loop's own pool is narrow, and lasts as long as the loop.
+        with ThreadPoolExecutor(sys.maxsize, "headrace-to-thread") as executor:
+            loop.set_default_executor(executor)
+            while True:
+                loop.run_forever()
+                with self._lock:
+                    if not self._users:  # nobody came while it was stopping
+                        self._thread = None
+                        return
 
 
 _own_loops: dict[int, _OwnLoop] = {}  # by process id: a forked child cannot use its parent's
@@ -86,7 +93,7 @@ class TaskLanes:
     def run(self, gather: Gather, count: int) -> None:
         self._loop.call_soon_threadsafe(self._enqueue, gather, count)
 
-    def wait(self, future: "Future[list[Any]]") -> list[Any]:
+    def wait(self, future: "Future[T]") -> T:
         while not self._own and not wait([future], _LOOP_PATIENCE_SECONDS).done:
             if future.cancelled():
                 break
@@ -149,7 +156,7 @@ class StreamReader:
     def __init__(
         self, stream: AsyncIterable[Any], lanes: TaskLanes, loop: asyncio.AbstractEventLoop
     ) -> None:
-        self.iterator = aiter(stream)
+        self.iterator = lanes.wait(_call_on(loop, partial(aiter, stream)))  # it may start tasks
         self.wait = lanes.wait
         self._loop = loop
         self._requests: asyncio.Queue[Gather | None] = asyncio.Queue()
@@ -180,6 +187,19 @@ class StreamReader:
             while not self._requests.empty():
                 if unserved := self._requests.get_nowait():
                     unserved.fail(_cancelled())
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], T]) -> "Future[T]":
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    loop.call_soon_threadsafe(call)
+    return future
 
 
 def _is_own_cancellation() -> bool:

@@ -260,3 +260,26 @@ def test_an_error_out_of_async_for_leaves_nothing(place):
                 pytest.fail("no error")
 
     run(main)
+
+
+@pytest.mark.parametrize("options", PLACES)
+def test_a_stream_may_start_a_task_in_aiter(options):
+    class Produces:
+        def __aiter__(self):
+            self.tasks = [asyncio.create_task(asyncio.sleep(0, tick)) for tick in range(3)]
+            return self
+
+        async def __anext__(self):
+            if not self.tasks:
+                raise StopAsyncIteration
+            return await self.tasks.pop(0)
+
+    assert list(DataLoader(Produces(), None, **options)) == [0, 1, 2]
+
+
+def test_to_thread_is_as_wide_as_item_concurrency_and_leaves_no_thread():
+    barrier, before = threading.Barrier(48, timeout=PATIENCE), set(threading.enumerate())
+    dataset = Awaits(lambda _: asyncio.to_thread(barrier.wait), 48)
+    with DataLoader(dataset, 48, item_concurrency=48) as loader:
+        assert [sorted(batch.tolist()) for batch in loader] == [list(range(48))]
+    assert set(threading.enumerate()) <= before
