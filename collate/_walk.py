@@ -6,28 +6,31 @@ from collections import UserList, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+Kind = type | tuple[type, ...]
 
-def replace(data: Any, kind: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
+
+def replace(data: Any, kind: Kind, convert: Callable[[Any], Any], objects: bool = False) -> Any:
     """`data` with each instance of `kind` converted, in mappings, sequences and dataclasses.
 
+    With `objects`, the attributes of any other object count too, but not those of an object among
+    them: from there, references may lead anywhere.
     `data` is never changed, and a container in which nothing changes is returned as it is.
     """
     if isinstance(data, kind):
         return convert(data)
     if isinstance(data, (list, tuple, deque, UserList)):
-        items = [replace(item, kind, convert) for item in data]
+        items = [replace(item, kind, convert, objects) for item in data]
         if all(new is old for new, old in zip(items, data, strict=True)):
             return data
         return _with_items(data, items)
     if isinstance(data, Mapping):
-        changes = _changes(data, kind, convert)
+        changes = _changes(data, kind, convert, objects)
         return _with_entries(data, changes) if changes else data
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         fields = {field.name: getattr(data, field.name, None) for field in dataclasses.fields(data)}
-        if changes := _changes(fields, kind, convert):
-            data = copy.copy(data)
-            for name, value in changes.items():
-                object.__setattr__(data, name, value)  # frozen classes too
+        return _with_attributes(data, _changes(fields, kind, convert, objects))
+    if objects and (attributes := getattr(data, "__dict__", None)):
+        return _with_attributes(data, _changes(attributes, kind, convert, objects=False))
     return data
 
 
@@ -41,11 +44,20 @@ def replace_field(sample: Any, field: Any, value: Any) -> Any:
 
 
 def _changes(
-    entries: Mapping[Any, Any], kind: type | tuple[type, ...], convert: Callable[[Any], Any]
+    entries: Mapping[Any, Any], kind: Kind, convert: Callable[[Any], Any], objects: bool
 ) -> dict[Any, Any]:
     return {
-        key: new for key, old in entries.items() if (new := replace(old, kind, convert)) is not old
+        key: new
+        for key, old in entries.items()
+        if (new := replace(old, kind, convert, objects)) is not old
     }
+
+
+def _with_attributes(data: Any, changes: dict[str, Any]) -> Any:
+    clone = copy.copy(data) if changes else data
+    for name, value in changes.items():
+        object.__setattr__(clone, name, value)  # frozen classes too
+    return clone
 
 
 def _with_items(data: Any, items: list[Any]) -> Any:

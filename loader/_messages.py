@@ -74,7 +74,7 @@ class Result(NamedTuple):
 
     batch: Any = None
     size: int = 0  # samples
-    # Seconds: fetching, the CPU time within that, transforming, collating, decoding.
+    # Seconds: fetching, the CPU time within that and the next, transforming, collating, decoding.
     times: tuple[float, ...] = (0.0,) * 5
     # The error of each sample that `on_error` left out or replaced.
     tolerated: Sequence["Failure"] = ()

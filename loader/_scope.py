@@ -30,6 +30,7 @@ class Draft:
         self.private = private
         self.decoding = decoding
         self.generators: dict[tuple[int, str], Any] = {}
+        self.plans: dict[Any, Any] = {}  # by decoder
         # One entry for each call. Lanes share these lists, and appending is atomic.
         self.decode_seconds: list[float] = []
         self.transform_seconds: list[float] = []
@@ -47,7 +48,7 @@ class Draft:
         return spare
 
     def times(self) -> tuple[float, float, float, float]:
-        """Shares `seconds` out: fetching, the CPU time within that, transforming, decoding."""
+        """Shares `seconds` out: `Result.times`, without collating."""
         seconds, cpu = self.seconds, self.cpu_seconds
         if not (self.transform_seconds or self.decode_seconds or self.lane_seconds):
             return seconds, cpu, 0.0, 0.0
@@ -56,7 +57,8 @@ class Draft:
             cpu += sum(lane_cpu for _, lane_cpu in self.lane_seconds)
             transform, decode = transform * seconds / in_lanes, decode * seconds / in_lanes
         fetch = max(0.0, seconds - transform - decode)
-        return fetch, min(fetch, cpu * fetch / seconds) if fetch else 0.0, transform, decode
+        share = min(1.0, cpu / seconds) if seconds else 0.0
+        return fetch, share * (fetch + transform), transform, decode
 
 
 class Scope:

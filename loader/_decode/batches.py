@@ -21,14 +21,14 @@ def placeholders(samples: Any) -> list[Placeholder]:
         found.append(image)
         return image
 
-    replace(samples, Placeholder, note)
+    replace(samples, Placeholder, note, objects=True)
     return found
 
 
 def fill(samples: Any, values: Sequence[Any]) -> Any:
     """Put `values` in the places that `placeholders` found."""
     remaining = iter(values)
-    return replace(samples, Placeholder, lambda _: next(remaining))
+    return replace(samples, Placeholder, lambda _: next(remaining), objects=True)
 
 
 class Renderer:

@@ -38,7 +38,8 @@ class Decoding:
     # Whether some decoder runs in the trainer's process. Those inside a dataset might.
     needs_stage: bool = True
     is_graph: bool = False
-    _has_decoded: bool = False
+    # Whether a decoder is known to exist. Some batches may still have no use for it.
+    has_decoder: bool = False
     _graphs: dict[int, Spares[Jpegs]] = field(default_factory=dict)
 
     @property
@@ -59,8 +60,8 @@ class Decoding:
             return batch, len(samples), []
         found = [batches.placeholders(sample) for sample in samples]
         images = [image for images in found for image in images]
-        self._has_decoded = self._has_decoded or bool(images or draft.decode_seconds)
-        if not self._has_decoded:
+        self.has_decoder = self.has_decoder or bool(images or draft.decode_seconds)
+        if not self.has_decoder:
             raise RuntimeError(_NEVER_CALLED)
         on_gpu = dali.gpu_or_none(self.device) is not None
         if self.needs_stage and any(on_gpu or image.in_trainer for image in images):

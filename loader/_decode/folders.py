@@ -66,11 +66,13 @@ class _Calls:
         image, name = files.open_image(path, sample, self._decoder._plan.max_pixels)
         return image if image.mode == "RGB" else files.load_rgb(image, name)
 
-    def transform(self, image: Any) -> Any:
+    def transform(self, *images: Any, **named: Any) -> Any:
+        if named and self._decoder._transform is not None:  # as Albumentations is called
+            return self._decoder._transform(*images, **named)
         scope = _scope.current.get()
-        if scope is None:
-            return self._decoder(image)
-        return self._decoder._plan.in_loader(scope, image, as_rgb=False)
+        if scope is None or len(images) != 1:
+            return self._decoder(*images)
+        return self._decoder._plan_for(scope.draft).in_loader(scope, images[0], as_rgb=False)
 
 
 def _settings(folder: DatasetFolder) -> tuple[Any, ...]:

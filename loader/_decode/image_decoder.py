@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from headrace._decode.inputs import check_inputs
 from headrace._decode.jpegs import Jpegs, or_raise
 from headrace._decode.placeholder import Placeholder
 from headrace._decode.spares import Spares
-from headrace._decode.steps import compile_steps
+from headrace._decode.steps import Step, compile_steps
 from headrace._options import Device, available_device, check_choice, check_count
 
 JOINT = (
@@ -59,16 +60,11 @@ class ImageDecoder:
             check_count("threads", threads, least=1)
         if transform is not None:
             _check_takes_one_image(transform)
-        steps = () if transform is None else tuple(compile_steps(transform))
-        if strict and (unknown := [step.name for step in steps if not step.is_known]):
-            raise ValueError(
-                f"strict=True, but {', '.join(unknown)} would run in the workers, and the decoding "
-                "with it. Remove the step, or pass strict=False."
-            )
+        self._transform, self._strict = transform, strict
+        steps = self._steps()
         if backend == "dali":
             dali.library()
         uses_dali = backend == "dali" or (backend == "auto" and dali.is_installed_or_warn())
-        self._transform = transform
         self._field = field
         self._device = None if device is None else available_device(device)
         self._plan = ImagePlan(steps, uses_dali, backend == "dali", threads, max_pixels)
@@ -81,17 +77,17 @@ class ImageDecoder:
             raise TypeError(JOINT)
         scope = _scope.current.get()
         if scope is not None and scope.draft.decoding is not None:
-            return self._plan.in_loader(scope, image)
+            return self._plan_for(scope.draft).in_loader(scope, image)
         rgb = files.load_rgb(*files.open_image(image, "the image", self._plan.max_pixels))
         return (pil_to_tensor if self._transform is None else self._transform)(rgb)
 
     def run(self, **inputs: Sequence[Any]) -> torch.Tensor:
         """Decode and transform `images=[...]` now, as one batch."""
         check_inputs(inputs, ["images"])
-        draws = Draws(None)
+        plan, draws = self._current_plan(), Draws(None)
         with self._cpu_graphs.one() as on_cpu:
             values = [
-                self._plan.apply(self._plan.open(image, f"image {number}"), draws, on_cpu.one)
+                plan.apply(plan.open(image, f"image {number}"), draws, on_cpu.one)
                 for number, image in enumerate(inputs["images"])
             ]
         if not all(isinstance(value, Placeholder | torch.Tensor) for value in values):
@@ -104,10 +100,29 @@ class ImageDecoder:
 
     def explain(self) -> str:
         """Where each step runs."""
-        return "\n".join(self._plan.describe(self._device))
+        return "\n".join(self._current_plan().describe(self._device))
 
     def __repr__(self) -> str:
-        return f"ImageDecoder({', '.join(step.name for step in self._plan.steps)})"
+        return f"ImageDecoder({', '.join(step.name for step in self._steps())})"
+
+    def _plan_for(self, draft: _scope.Draft) -> ImagePlan:
+        if self not in draft.plans:
+            draft.plans[self] = self._current_plan()
+        plan: ImagePlan = draft.plans[self]
+        return plan
+
+    def _current_plan(self) -> ImagePlan:
+        """The user may edit a `Compose` in place, as for progressive resizing."""
+        return replace(self._plan, steps=self._steps())
+
+    def _steps(self) -> tuple[Step, ...]:
+        steps = () if self._transform is None else tuple(compile_steps(self._transform))
+        if self._strict and (unknown := [step.name for step in steps if not step.is_known]):
+            raise ValueError(
+                f"strict=True, but {', '.join(unknown)} would run in the workers, and the decoding "
+                "with it. Remove the step, or pass strict=False."
+            )
+        return steps
 
 
 def _check_takes_one_image(transform: Any) -> None:

@@ -44,6 +44,11 @@ class ImagePlan:
             scope.draft.decode_seconds.append(perf_counter() - began)
 
     def open(self, source: Any, sample: str) -> Canvas | Image.Image:
+        if isinstance(source, Placeholder) and not source.program:  # a folder with no transform
+            if isinstance(source.source, Jpeg):
+                return Canvas(source.source, (3, *source.source.size), "pil")
+            if source.source.dtype is torch.uint8:
+                source = files.image_of(source.source)
         image, name = files.open_image(source, sample, self.max_pixels)
         if self.uses_dali and (jpeg := files.as_jpeg(image, name)):
             return Canvas(jpeg, (3, *jpeg.size), "pil")

@@ -57,8 +57,12 @@ def set_up(loader: DataLoader[Any], options: Options) -> Setup:
         or dali.gpu_or_none(device) is not None
         or any(decoder._plan.in_trainer for decoder in decoders)
     )
-    decoding = make(device=device, wrap=wrap_field, needs_stage=needs_stage)
-    description = [line for decoder in decoders for line in decoder._plan.describe(device)]
+    decoding = make(
+        device=device, wrap=wrap_field, needs_stage=needs_stage, has_decoder=bool(decoders)
+    )
+    description = [
+        line for decoder in decoders for line in decoder._current_plan().describe(device)
+    ]
     if hidden:
         description.append("the dataset's own decoders: see their explain()")
     make_stage = partial(ImageStage, decoding) if needs_stage else None

@@ -59,6 +59,7 @@ def start(
     """
     recipe = blueprint.recipe
     tally.set_layout(recipe.num_workers, blueprint.cpu_depth, blueprint.gpu_depth)
+    tally.streaming = recipe.streaming
     source: Inline | Prefetching
     if not recipe.num_workers:
         finisher = _finisher(blueprint)

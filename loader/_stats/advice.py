@@ -24,8 +24,13 @@ def advise(bottleneck: str, wait_share: float, tally: Tally, options: Options) -
         if options.device is None:
             return 'decoding takes longest: pass device="cuda", or on the CPU use backend="auto".'
         return "decoding takes longest: give it more threads, with ImageDecoder(threads=...)."
-    if bottleneck == "fetch" and _fetch_waits(tally):
-        return _for_waiting(tally, options)
+    if bottleneck in ("fetch", "transform") and _loading_waits(tally):
+        if bottleneck == "fetch" and tally.streaming:
+            return (
+                "the stream waits, and gives one item at a time: yield keys and load them in "
+                "transform (or yield awaitables from __aiter__), then raise item_concurrency."
+            )
+        return _for_waiting("the dataset" if bottleneck == "fetch" else "transform", tally, options)
     cure = _more_workers(tally, options)
     if bottleneck == "fetch":
         images = "" if options.decode else " If it decodes images, pass decode=True."
@@ -46,22 +51,22 @@ def _for_consumer(wait_share: float, tally: Tally) -> str:
     )
 
 
-def _fetch_waits(tally: Tally) -> bool:
+def _loading_waits(tally: Tally) -> bool:
     # Workers that outnumber the cores also wait, but for a core.
     fair_share = min(1.0, usable_cores() / (tally.num_workers + 1))
-    wall, cpu = tally.loading[:2]
-    return cpu < 0.35 * fair_share * wall
+    fetch, cpu, transform = tally.loading[:3]
+    return cpu < 0.35 * fair_share * (fetch + transform)
 
 
-def _for_waiting(tally: Tally, options: Options) -> str:
+def _for_waiting(who: str, tally: Tally, options: Options) -> str:
     batches_each = tally.cpu_depth / tally.num_workers if tally.num_workers else 1
     most = round(batches_each * tally.samples / tally.batches)
     if options.item_concurrency < most:
         wanted = min(most, max(16, 4 * options.item_concurrency))
-        return f"the dataset waits rather than computes: try item_concurrency={wanted}."
+        return f"{who} waits rather than computes: try item_concurrency={wanted}."
     room = "raise prefetch_depth" if tally.num_workers else "pass num_workers=1"
     return (
-        "the dataset waits rather than computes, and every sample that is asked for is in flight: "
+        f"{who} waits rather than computes, and every sample that is asked for is in flight: "
         f"{room}, then raise item_concurrency."
     )
 

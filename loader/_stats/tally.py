@@ -8,6 +8,7 @@ from headrace._messages import Result
 class Tally:
     def __init__(self) -> None:
         self.num_workers = self.cpu_depth = self.gpu_depth = 0
+        self.streaming = False
         self.batches = self.samples = 0
         self.elapsed = self.waited = 0.0
         self.loading: tuple[float, ...] = (0.0,) * 5  # as `Result.times`

@@ -3,6 +3,7 @@
 import io
 import tarfile
 from collections import namedtuple
+from types import SimpleNamespace
 
 import image_files as files
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image, ImageOps
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder, VisionDataset
+from torchvision.datasets.folder import default_loader
 from torchvision.transforms import v2
 
 from headrace import DataLoader, ImageDecoder, StatefulDataLoader
@@ -59,6 +61,56 @@ def test_an_overridden_getitem_runs_and_may_use_the_loaded_image(root):
             return self.transform(image.rotate(90) if index % 2 else image), image.height
 
     assert_like_torch(Turned(root, recipe()))
+
+
+@pytest.mark.parametrize("loader", [default_loader, files.open_rgb], ids=["encoded", "decoded"])
+def test_a_decoder_may_follow_a_folder_that_has_no_transform(root, loader):
+    class Late(ImageFolder):
+        view = ImageDecoder(recipe())
+
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return self.view(image), label
+
+    assert_like_torch(Late(root, loader=loader))
+
+
+def test_a_transform_that_is_called_by_keyword_runs_as_it_is(root):
+    class Named(ImageFolder):
+        def __getitem__(self, index):
+            return self.transform(image=self.loader(self.samples[index][0]))["image"], index
+
+    assert_like_torch(Named(root, lambda *_, image=None: {"image": recipe()(image)}))
+
+
+def test_a_batch_with_no_image_from_the_folder(root):
+    ready = [(torch.zeros(3, 24, 24), 0)] * 6
+    both = data.ConcatDataset([ready, ImageFolder(root, recipe())])
+    assert_close(epoch(DataLoader(both, 4, decode=True)), epoch(data.DataLoader(both, 4)))
+
+
+def test_a_compose_that_is_edited_in_place_counts_on_every_route():
+    transform = v1.Compose([v1.Resize((8, 8)), v1.ToTensor()])
+    decoder = ImageDecoder(transform)
+    loader = DataLoader(JPEGS, 10, decode=decoder)
+    for side in 8, 16:
+        transform.transforms[0] = v1.Resize((side, side))
+        made = decoder(JPEGS[0]), decoder.run(images=JPEGS), *loader
+        assert [images.shape[-1] for images in made] == [side] * 3
+
+
+@every_backend
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_image_in_a_plain_object(backend, workers):
+    def run(kind, transform, **options):
+        def collate(samples):
+            return data.default_collate([(sample.views[0], label) for sample, label in samples])
+
+        dataset = Files(JPEGS, lambda file: SimpleNamespace(views=[transform(file)]))
+        return epoch(kind(dataset, 4, collate_fn=collate, num_workers=workers, **options))
+
+    theirs = run(data.DataLoader, v1.Compose([files.open_rgb, recipe()]))
+    assert_close(run(DataLoader, ImageDecoder(recipe(), backend=backend), decode=True), theirs)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

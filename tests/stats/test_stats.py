@@ -2,14 +2,16 @@
 
 import io
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
 from torchvision.transforms import v2
 
 from headrace import DataLoader, ImageDecoder
+from headrace._fetch import fetcher
 from headrace._stats import advice
 from support import wait_until
 
@@ -21,6 +23,17 @@ any_workers = pytest.mark.parametrize("num_workers", [0, 1])
 @pytest.fixture(autouse=True)
 def eight_cores(monkeypatch):
     monkeypatch.setattr(advice, "usable_cores", lambda: 8)
+
+
+@pytest.fixture
+def a_core_to_spare(monkeypatch):
+    """Stops the workers' clock while other programs keep them from a core."""
+
+    def clock():
+        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1])
+        return time.perf_counter() - queued / 1e9
+
+    monkeypatch.setattr(fetcher, "perf_counter", clock)
 
 
 def wait(*values):
@@ -69,7 +82,7 @@ def test_lanes_that_are_all_in_use_call_for_a_deeper_queue():
 
 
 @any_workers
-def test_a_fetch_that_computes_calls_for_workers_or_decode(num_workers):
+def test_a_fetch_that_computes_calls_for_workers_or_decode(num_workers, a_core_to_spare):
     stats = stats_of(Calls(compute), num_workers=num_workers)
     assert stats.bottleneck == "fetch"
     assert "num_workers=4" in stats.advice
@@ -83,6 +96,15 @@ def test_a_slow_transform(num_workers, item_concurrency):
         range(16), transform=wait, num_workers=num_workers, item_concurrency=item_concurrency
     )
     assert stats.bottleneck == "transform"
+    assert stats.advice.startswith("transform waits")
+
+
+def test_a_stream_that_waits_is_told_to_yield_keys():
+    class Waits(IterableDataset):
+        def __iter__(self):
+            return map(wait, range(8))
+
+    assert "yield keys" in stats_of(Waits()).advice
 
 
 @any_workers
