@@ -10,6 +10,7 @@ from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 T_co = TypeVar("T_co", covariant=True)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 collate_rules: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 stock_tensor_rule: Callable[..., Any] = collate.collate_tensor_fn
@@ -62,7 +63,7 @@ class IteratorBase(_BaseDataLoaderIter):
         raise NotImplementedError
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self.rewind(loader)
+        _uncompiled(self.rewind)(loader)
 
     def _shutdown_workers(self) -> None:
         self.close()
@@ -75,4 +76,9 @@ class LoaderBase(DataLoader[T_co]):
         raise NotImplementedError
 
     def _get_iterator(self) -> _BaseDataLoaderIter:
-        return self._new_iterator()
+        return _uncompiled(self._new_iterator)()
+
+
+def _uncompiled(function: Function) -> Function:
+    """`torch.compile` follows a loop into the loader, and even into the workers that it forks."""
+    return torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function

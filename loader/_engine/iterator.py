@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
 from headrace import _lifetime, _torch
@@ -55,6 +56,8 @@ class LoaderIterator(_torch.IteratorBase):
         return self.source
 
     def __next__(self) -> Any:
+        if is_dynamo_compiling():  # a compiled loop must not trace the engine
+            return torch.compiler.disable(self.__next__)()
         began = perf_counter()
         try:
             if not _torch.is_profiling():

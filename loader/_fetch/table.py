@@ -71,27 +71,27 @@ def slice_batches(sampler: Iterable[Any]) -> Iterable[Any]:
         and not order.replacement
         and order.num_samples == len(order.data_source)
     ):
-        return _slices(order, sampler.batch_size, sampler.drop_last)
+        return _slices(sampler, order)
     return sampler
 
 
 def _slices(
-    order: SequentialSampler | RandomSampler, size: int, drop_last: bool
+    batches: BatchSampler, order: SequentialSampler | RandomSampler
 ) -> Iterator[NDArray[np.int64]]:
-    count = len(order.data_source)
-    if isinstance(order, SequentialSampler):
-        for start in range(0, count - count % size if drop_last else count, size):
-            yield np.arange(start, min(start + size, count), dtype=np.int64)
-        return
-    generator = order.generator or torch.Generator().manual_seed(_seeds.draw(None))
-    rows = torch.randperm(count, generator=generator).numpy(force=True)
-    whole = count - count % size
-    for start in range(0, whole, size):
-        yield rows[start : start + size]
-    if order.generator is not None:
+    count, size, drop_last = len(order.data_source), batches.batch_size, batches.drop_last
+    rows = None
+    if isinstance(order, RandomSampler):
+        generator = order.generator or torch.Generator().manual_seed(_seeds.draw(None))
+        rows = torch.randperm(count, generator=generator).numpy(force=True)
+    start = 0
+    # Without `drop_last`, torch follows a `batch_size` that changes in mid-epoch.
+    while (end := start + (size if drop_last else batches.batch_size)) <= count:
+        yield np.arange(start, end, dtype=np.int64) if rows is None else rows[start:end]
+        start = end
+    if isinstance(order, RandomSampler) and order.generator is not None:
         torch.randperm(count, generator=generator)  # torch draws and discards one when it runs out
-    if whole < count and not drop_last:
-        yield rows[whole:]
+    if start < count and not drop_last:
+        yield np.arange(start, count, dtype=np.int64) if rows is None else rows[start:]
 
 
 def _as_rows(indices: Any) -> torch.Tensor | None:

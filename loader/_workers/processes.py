@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from headrace._fetch.recipe import Recipe
 from headrace._lifetime import GRACE_SECONDS, TICK_SECONDS, seconds_until
 from headrace._messages import Begin, Failure, Result, Task
@@ -52,6 +54,9 @@ class _Process:
                 raise
 
     def results(self) -> list[Result]:
+        if torch.is_inference_mode_enabled():  # later batches may be for training
+            with torch.inference_mode(False):
+                return self.results()
         return [self._unpack(message) for message in self.channel.receive()]
 
     def death(self) -> Death:

@@ -1,6 +1,7 @@
 """What programs do with a loader and its iterator, besides looping over it."""
 
 import copy
+import functools
 import inspect
 import os
 import pickle
@@ -11,7 +12,7 @@ import torch
 from sample_datasets import Calls, Gate, Stream, first, values, worker_id
 from torch.utils import data
 
-from headrace import DataLoader
+from headrace import DataLoader, StatefulDataLoader
 
 
 class Sized(Stream):
@@ -253,3 +254,31 @@ def test_next_shows_in_the_profiler(workers):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         next(batches), next(batches)
     assert sum(event.name.startswith("enumerate(DataLoader)#") for event in profile.events()) == 2
+
+
+def test_the_class_shows_the_constructors_signature():
+    for kind in DataLoader, StatefulDataLoader:
+        _, *parameters = inspect.signature(kind.__init__).parameters
+        assert list(inspect.signature(kind).parameters) == parameters
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
+)
+@pytest.mark.parametrize("kind", [DataLoader, functools.partial(StatefulDataLoader, seed=0)])
+def test_a_loop_inside_torch_compile(kind, options):
+    def doubled(loader):
+        return [(batch * 2).tolist() for batch in loader]
+
+    torch.compiler.reset()
+    compiled = torch.compile(doubled, backend="eager")
+    with kind(range(4), 2, **options) as loader:
+        assert compiled(loader) == compiled(loader) == [[0, 2], [4, 6]]
+
+
+def test_a_batch_that_arrives_during_inference_mode_can_be_trained_on():
+    iterator = iter(DataLoader(torch.rand(8, 3), 2, num_workers=1))
+    while iterator.source._pool.ready < 2:
+        with torch.inference_mode():
+            iterator.source._pool.refresh()
+    assert not any(batch.is_inference() for batch in iterator)

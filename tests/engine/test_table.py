@@ -134,3 +134,14 @@ def test_an_extended_collate_map_is_heeded(monkeypatch, kind):
     monkeypatch.setitem(_torch.collate_rules, kind, lambda batch, **_: len(batch))
     dataset = data.TensorDataset(torch.ones(3))
     assert_same(list(DataLoader(dataset, 2)), list(data.DataLoader(dataset, 2)))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_batch_size_that_grows_in_mid_epoch(drop_last):
+    def run(kind):
+        loader = kind(data.TensorDataset(*columns(21)), 2, drop_last=drop_last)
+        for batch in loader:
+            loader.batch_sampler.batch_size += 2
+            yield batch
+
+    assert_same(list(run(DataLoader)), list(run(data.DataLoader)))
