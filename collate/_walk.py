@@ -12,8 +12,8 @@ Kind = type | tuple[type, ...]
 def replace(data: Any, kind: Kind, convert: Callable[[Any], Any], objects: bool = False) -> Any:
     """`data` with each instance of `kind` converted, in mappings, sequences and dataclasses.
 
-    With `objects`, the attributes of any other object count too, but not those of an object among
-    them: from there, references may lead anywhere.
+    With `objects`, also where an attribute of any other object is an instance, or a list or tuple
+    of them. Its other attributes may lead anywhere, and are not followed.
     `data` is never changed, and a container in which nothing changes is returned as it is.
     """
     if isinstance(data, kind):
@@ -30,7 +30,8 @@ def replace(data: Any, kind: Kind, convert: Callable[[Any], Any], objects: bool 
         fields = {field.name: getattr(data, field.name, None) for field in dataclasses.fields(data)}
         return _with_attributes(data, _changes(fields, kind, convert, objects))
     if objects and (attributes := getattr(data, "__dict__", None)):
-        return _with_attributes(data, _changes(attributes, kind, convert, objects=False))
+        holders = {name: value for name, value in attributes.items() if _starts_with(value, kind)}
+        return _with_attributes(data, _changes(holders, kind, convert, objects))
     return data
 
 
@@ -51,6 +52,10 @@ def _changes(
         for key, old in entries.items()
         if (new := replace(old, kind, convert, objects)) is not old
     }
+
+
+def _starts_with(value: Any, kind: Kind) -> bool:
+    return isinstance(value[0] if isinstance(value, list | tuple) and value else value, kind)
 
 
 def _with_attributes(data: Any, changes: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Makes accelerate, which rebuilds every loader as torch's, rebuild it as ours."""
 
+import copy
 import functools
 from typing import Any
 
@@ -63,13 +64,12 @@ def _adapt(
 def _rebuild(dataset: Any, **keywords: Any) -> DataLoader[Any]:
     from accelerate.data_loader import BatchSamplerShard, SkipBatchSampler
 
-    own, run = keywords.pop(_OWN, None), keywords.pop(_RUN, None)
+    own, run = keywords.pop(_OWN, None), copy.deepcopy(keywords.pop(_RUN, None))
     if own is not None:
         keywords.update(own.options.changed())
     if run is None:
         return DataLoader(dataset, **keywords)
 
-    run = run.copy()
     name = "sampler" if keywords.get("batch_sampler") is None else "batch_sampler"
     sampler = keywords.get(name)
     if isinstance(sampler, SkipBatchSampler):

@@ -26,7 +26,6 @@ class ResumableSampler(Sampler[T], ABC):
         self._count = count
         self._share = share
         self._settings = settings
-        self._epoch = 0
         self._cursor = _Cursor(0)  # the newest iterator's
         self._loaded: _Cursor | None = None  # where iterators start, until one is advanced
 
@@ -37,7 +36,7 @@ class ResumableSampler(Sampler[T], ABC):
     @property
     def epoch(self) -> int:
         """The epoch of the next iterator."""
-        return self._epoch
+        return self._cursor.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -45,11 +44,9 @@ class ResumableSampler(Sampler[T], ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. Setting the current epoch again keeps a loaded position."""
-        number = integer("epoch", epoch, 0, MAX_WORD)
-        if number != self._epoch:
-            self._cursor, self._loaded = _Cursor(number), None
-        # The very object, by which a loader notices that the same epoch has been set again.
-        self._epoch = epoch if isinstance(epoch, int) else number
+        epoch = integer("epoch", epoch, 0, MAX_WORD)
+        if epoch != self.epoch:
+            self._cursor, self._loaded = _Cursor(epoch), None
 
     def state_dict(self) -> dict[str, int]:
         """What the newest iterator has yielded so far."""
@@ -68,11 +65,10 @@ class ResumableSampler(Sampler[T], ABC):
         return len(self._share.positions(0, self._count))
 
     def __iter__(self) -> Iterator[T]:
-        self._cursor = _Cursor(self._cursor.epoch, self._loaded.position if self._loaded else 0)
+        self._cursor = _Cursor(self.epoch, self._loaded.position if self._loaded else 0)
         return self._run(self._cursor, self._loaded)
 
     def _start_at(self, epoch: int, position: int) -> None:
-        self._epoch = epoch
         self._cursor = self._loaded = _Cursor(epoch, position)
 
     def _run(self, cursor: _Cursor, loaded: _Cursor | None) -> Iterator[T]:

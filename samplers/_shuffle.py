@@ -24,7 +24,7 @@ class ShuffleSampler(ResumableSampler[int]):
 
     def seek(self, position: int) -> None:
         """Make the next pass of this epoch skip its first `position` indices."""
-        self._start_at(self._cursor.epoch, integer("position", position, 0, self._count))
+        self._start_at(self.epoch, integer("position", position, 0, self._count))
 
     def _items(self, epoch: int, positions: range) -> Iterator[int]:
         return Permutation(self._count, self._seed, epoch).stream(positions)

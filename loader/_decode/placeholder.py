@@ -17,7 +17,7 @@ class NotAnImageYet(TypeError, AttributeError):
 _NOT_YET = (
     "this is a placeholder, not an image: with decode on, pixels exist only once the batch is "
     "made. Move this step into the decoder's transform, or into the loader's collate_fn. "
-    "There, it is filled in only within sequences, mappings, dataclasses and one plain object."
+    "There, it is filled in only within sequences, mappings, dataclasses and plain attributes."
 )
 
 

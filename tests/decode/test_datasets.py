@@ -106,7 +106,9 @@ def test_an_image_in_a_plain_object(backend, workers):
         def collate(samples):
             return data.default_collate([(sample.views[0], label) for sample, label in samples])
 
-        dataset = Files(JPEGS, lambda file: SimpleNamespace(views=[transform(file)]))
+        cycle = []
+        cycle.append(cycle)
+        dataset = Files(JPEGS, lambda file: SimpleNamespace(views=[transform(file)], other=cycle))
         return epoch(kind(dataset, 4, collate_fn=collate, num_workers=workers, **options))
 
     theirs = run(data.DataLoader, v1.Compose([files.open_rgb, recipe()]))
