@@ -58,6 +58,8 @@ def _adapt(
             "pass DataLoaderConfiguration(dispatch_batches=False)"
         )
     stock_init(self, dataset, False, **keywords, **{_OWN: own, _RUN: run})
+    if run is not None:  # accelerate may yet swap the sampler for its own
+        self.base_dataloader._headrace_run.expect_a_call()
     self.use_stateful_dataloader = use_stateful_dataloader  # which `save_state` goes by
 
 

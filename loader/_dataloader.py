@@ -143,7 +143,7 @@ class DataLoader(_torch.LoaderBase[T_co]):
     if not TYPE_CHECKING:  # to a type checker and to `inspect`, the signature is that of `__init__`
 
         @functools.wraps(__init__, assigned=())
-        def __new__(cls, *arguments, **keywords):
+        def __new__(cls, /, *arguments, **keywords):
             name_keywords(cls.__init__, keywords)
             return super().__new__(cls)
 

@@ -12,7 +12,7 @@ from headrace._fetch.hugging_face import has_shuffle_buffer
 from headrace._fetch.recipe import Recipe
 from headrace._messages import Begin, Progress, Task
 from headrace._resume.epochs import Run
-from headrace._resume.listening import notes
+from headrace._resume.listening import unheard
 from headrace._resume.sampling import Pass, may_carry
 from headrace._seeds import derive, generators_kept, seed_generators
 from headrace._workers.schedule import Ticket
@@ -49,13 +49,8 @@ class PositionFeed:
         else:
             if position.history is None and may_carry(sampler):
                 position.history = ()
-            # A pass calls `set_epoch` too, and a note must hold only what others have said.
-            told = [(note, note.epoch) for note in notes(loader)]
-            try:
+            with unheard(loader):
                 self._pass = Pass(sampler, self._run.seed, position)
-            finally:
-                for note, epoch in told:
-                    note.epoch = epoch
             begins = [Begin(position.epoch, key) for key in keys]
         self._run.start(position, loader)
         return begins, position.turn
@@ -106,7 +101,7 @@ class PositionFeed:
         if replayed:
             warnings.warn(
                 f"Resuming reads {replayed} samples of {type(loader.dataset).__name__} again, "
-                f"which may be slow. {advice}",
+                f"which may be slow, and is exact only if they come in the same order. {advice}",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -115,6 +115,7 @@ class _Iterator(LoaderIterator):
 
     def _begin(self, loader: Any) -> None:
         super()._begin(loader)
+        loader._headrace_run.catch_up(loader)  # a sampler that ran out may have moved itself on
         # Weak, since a loader holds its persistent iterator.
         self._unread: weakref.ref[StatefulDataLoader[Any]] | None = weakref.ref(loader)
         self._position = loader._headrace_run.position

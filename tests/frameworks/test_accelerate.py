@@ -146,6 +146,11 @@ def test_a_look_at_the_data_before_prepare_costs_no_epoch(accelerator, noisy, se
     assert_same(run(lambda loader: next(iter(loader))), run(len))
 
 
+def test_epochs_that_end_with_a_break_differ(prepare):
+    _, loader = prepare()
+    assert len({tuple(next(iter(loader))[0].tolist()) for _ in range(3)}) == 3
+
+
 def test_a_loader_that_cannot_resume_is_refused_where_a_state_is_asked_for(accelerator):
     with pytest.raises(ValueError, match="StatefulDataLoader"):
         accelerator(use_stateful_dataloader=True).prepare(DataLoader(range(4)))

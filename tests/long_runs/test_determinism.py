@@ -1,7 +1,9 @@
 """A stateful loader's batches depend on seed, epoch, rank and position, and on nothing else."""
 
+import copy
 import itertools
 import multiprocessing
+import pickle
 import random
 
 import numpy as np
@@ -121,18 +123,21 @@ def test_looking_at_the_data_does_not_put_a_rank_out_of_step(sampler, workers, l
     assert_same(list(with_looks), list(run(lambda _: None)))
 
 
-def test_a_sampler_that_a_loader_listens_to_saves_plain_numbers():
-    class SavesItsEpoch(DistributedSampler):
-        def state_dict(self):
-            return {"epoch": self.epoch}
+def test_a_sampler_that_a_loader_listens_to_can_be_saved_and_copied():
+    sampler = DistributedSampler(range(10), 1, 0)
+    list(StatefulDataLoader(Augmented(), 2, sampler=sampler, seed=0))
+    assert type(sampler.epoch) is int
+    for clone in copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler)):
+        clone.set_epoch(3)
+        assert (sampler.epoch, clone.epoch) == (0, 3)
 
-        def load_state_dict(self, state):
-            self.epoch = state["epoch"]
 
-    for sampler in SavesItsEpoch(range(10), 1, 0), ShardedSampler(10, 1, 0):
-        loader = StatefulDataLoader(Augmented(), 2, sampler=sampler, seed=0)
-        list(loader)
-        assert type(sampler.state_dict()["epoch"]) is int
+def test_loaders_that_share_a_distributed_sampler_each_move_on():
+    sampler = DistributedSampler(range(10), 1, 0)
+    loaders = [StatefulDataLoader(Augmented(), 2, sampler=sampler, seed=0) for _ in range(2)]
+    for epoch in range(3):
+        assert_same(*map(list, loaders))
+        assert [loader.state_dict()["epoch"] for loader in loaders] == [epoch] * 2
 
 
 def test_any_free_worker_takes_the_next_batch():

@@ -144,6 +144,19 @@ class DrawsFromItsGenerator(ShufflesWithItsGenerator):
         return {"generator": self.generator.get_state(), "done": self.done}
 
 
+class MovesItselfOn(data.Sampler):
+    """As accelerate's seedable sampler does."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        yield from random.Random(self.epoch).sample(range(10), 10)
+        self.set_epoch(self.epoch + 1)
+
+
 class KeepsStateInItsIterator(data.Sampler):
     def set_epoch(self, epoch):
         self.order = random.Random(epoch).sample(range(10), 10)
@@ -165,6 +178,7 @@ SAMPLERS = {
     "global draws": DrawsGlobally,
     "carries a generator": CarriesAGenerator,
     "rewinds": Rewinds,
+    "moves itself on": MovesItselfOn,
     "saves its generator once": ShufflesWithItsGenerator,
     "saves its generator as it goes": DrawsFromItsGenerator,
     "iterator state": KeepsStateInItsIterator,
@@ -179,7 +193,8 @@ def test_samplers_resume(sampler, batch_size):
             Augmented(20), batch_size, sampler=SAMPLERS[sampler](), seed=1, **options
         )
 
-    check_every_cut(make, {"num_workers": 1, "persistent_workers": True})
+    others = [{}, {"num_workers": 1}, {}]
+    check_every_cut(make, {"num_workers": 1, "persistent_workers": True}, others)
 
 
 def test_a_batch_sampler_resumes():
