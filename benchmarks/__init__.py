@@ -1,1 +1,1 @@
-"""headrace beside its peers: `python -m benchmarks` and `python -m benchmarks.overheads`."""
+"""headrace beside its peers. Run `benchmarks`, `benchmarks.host` or `benchmarks.overheads`."""

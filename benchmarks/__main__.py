@@ -1,40 +1,55 @@
-"""Runs each workload with headrace and its peers in turn, on the same cores."""
+"""Runs each workload with headrace and its peers in turn, on the same cores.
+
+Name workloads or whole parts to run only those. Their results join the earlier ones in the folder.
+"""
 
 import sys
+import time
 from dataclasses import replace
 
 from benchmarks import chart, report, session
-from benchmarks.compare import Result, compare
-from benchmarks.workloads import catalogue
+from benchmarks.compare import compare
+from benchmarks.spec import Workload
+from benchmarks.workloads import parts
 
 
 def main() -> int:
-    parser = session.parser("benchmarks", __doc__, list(catalogue(cores=1, device="cpu")))
+    members = {part: [each.name for each in found] for part, found in parts(1, "cpu").items()}
+    names = [name for found in members.values() for name in found]
+    parser = session.parser("benchmarks", __doc__, [*members, *names])
     parser.add_argument("--no-peers", action="store_true", help="only headrace and the baselines")
     args = parser.parse_args()
+    chosen = dict.fromkeys(name for each in args.workloads for name in members.get(each, [each]))
 
-    panels: dict[str, list[Result]] = {}
-    documents = {}
+    failed = False
     with session.start(args) as run:
-        sections = [f"{run.hardware}\n"]
-        print(sections[0])
-        for name in args.workloads:
-            workload = run.workloads[name]
-            if args.no_peers:
-                baseline, *others = workload.contenders
-                ours = [contender for contender in others if contender.ours]
-                workload = replace(workload, contenders=[baseline, *ours])
-            if run.quick:
-                workload = replace(workload, job=replace(workload.job, samples=16, batch_size=8))
-            results = panels[workload.title] = compare(workload, run)
+        print(f"{run.hardware}\n")
+        documents = run.load("results.json")
+        for name in chosen:
+            began = time.monotonic()
+            workload = _trimmed(run.workloads[name], args.no_peers, run.quick)
+            results = compare(workload, run)
+            failed |= any(result.failed for result in results)
+            print(report.as_markdown(workload, results), flush=True)
             documents[name] = report.as_json(workload, results)
-            sections.append(report.as_markdown(workload, results))
-            print(sections[-1], flush=True)
-        run.save("results.json", documents)
-        (run.out / "results.md").write_text("\n".join(sections), encoding="utf-8")
+            run.save("results.json", documents)
+            session.log(f"{name} took {time.monotonic() - began:.0f} s")
+
+        done = [each for each in run.workloads.values() if each.name in documents]
+        panels = {each.title: report.from_json(each, documents[each.name]) for each in done}
+        sections = [report.as_markdown(each, panels[each.title]) for each in done]
+        text = "\n".join([f"{run.hardware}\n", *sections])
+        (run.out / "results.md").write_text(text, encoding="utf-8")
         chart.draw(panels, run.hardware, run.out / "results.png")
     session.log(f"The tables, JSON and chart are in {args.out}")
-    return any(result.failed for results in panels.values() for result in results)
+    return failed
+
+
+def _trimmed(workload: Workload, no_peers: bool, quick: bool) -> Workload:
+    baseline, *others = workload.contenders
+    contenders = [baseline, *(each for each in others if each.ours or not no_peers)]
+    job = replace(workload.job, samples=16, batch_size=8) if quick else workload.job
+    return replace(workload, job=job, contenders=contenders)
 
 
 if __name__ == "__main__":

@@ -16,13 +16,17 @@ import headrace
 
 
 def recipes(config):
-    """The model's own evaluation transform, which is bicubic, and the usual training one."""
+    """The model's own evaluation transform, which is bicubic, and usual training ones."""
     side = config["input_size"][-1]
     mode = transforms.InterpolationMode(config["interpolation"])
     resize = transforms.Resize(int(side / config["crop_pct"]), mode)
+    crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()]
     steps = {
         "evaluation": [resize, transforms.CenterCrop(side)],
-        "training": [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()],
+        "training": crop,
+        "ColorJitter": [*crop, transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)],
+        "RandAugment": [*crop, transforms.RandAugment(interpolation=mode)],
+        "TrivialAugmentWide": [*crop, transforms.TrivialAugmentWide(interpolation=mode)],
     }
     finish = [transforms.ToTensor(), transforms.Normalize(config["mean"], config["std"])]
     return {name: transforms.Compose(start + finish) for name, start in steps.items()}
@@ -49,14 +53,14 @@ def main():
     for name, transform in recipes(config).items():
         theirs = epoch(torch.utils.data.DataLoader(ImageFolder(root, transform), 16))
         expected = top_classes(model, theirs)
-        for backend in ("auto", "dali", "pillow"):
+        for backend in ("auto", "dali"):
             folder = ImageFolder(root, headrace.ImageDecoder(transform, backend=backend))
             ours = epoch(headrace.DataLoader(folder, 16, decode=True))
             same = int((top_classes(model, ours) == expected).sum())
-            worst = ((ours - theirs).abs() * levels).mean((1, 2, 3)).max()
+            distances = ((ours - theirs).abs() * levels).mean((1, 2, 3))
             print(
-                f"{name:<11}{backend:<7} same top class: {same} of {len(ours)}; "
-                f"worst image: {worst:.3f}/255",
+                f"{name:<19}{backend:<7} same top class: {same} of {len(ours)}; "
+                f"mean: {distances.mean():.3f}/255; worst image: {distances.max():.3f}/255",
                 flush=True,
             )
 

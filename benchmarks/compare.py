@@ -38,11 +38,14 @@ class Result:
 
 
 def compare(workload: Workload, session: Session) -> list[Result]:
-    job = session.photos.stage(workload.job)
     results = [Result(contender) for contender in workload.contenders]
 
+    def job_of(result: Result) -> Job:
+        samples = workload.job.samples * result.contender.scale
+        return session.photos.stage(replace(workload.job, samples=samples))
+
     for result in results:
-        contender = result.contender
+        contender, job = result.contender, job_of(result)
         if contender.requires and not _installed(contender.requires):
             result.skipped = f"{contender.requires} is not installed"
             continue
@@ -59,7 +62,8 @@ def compare(workload: Workload, session: Session) -> list[Result]:
         for result in results[:: -1 if number % 2 else 1]:
             if result.standing:
                 with _recording_failure(result):
-                    result.rounds.append(_time(result, result.settings, job, session.seconds))
+                    figures = _time(result, result.settings, job_of(result), session.seconds)
+                    result.rounds.append(figures)
     return results
 
 

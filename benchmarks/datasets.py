@@ -1,34 +1,17 @@
-"""The datasets. Each sample carries its own index, so that an epoch can be audited."""
+"""Datasets with no images to decode. Each sample carries its index, for the audit."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset
-from torchvision import transforms
-from torchvision.datasets import ImageFolder
 
 from benchmarks.spec import Job
 
-SIZE = 224
-MEAN = (0.485, 0.456, 0.406)
-STD = (0.229, 0.224, 0.225)
 LATENCY = 0.02
-
-Step = Callable[[Any], Any]
-
-
-def recipe(name: str | None, api: ModuleType) -> tuple[list[Step], list[Step]]:
-    """The steps before and after normalisation, from torchvision's v1 or v2 `api`."""
-    crop = [api.RandomResizedCrop(SIZE), api.RandomHorizontalFlip()]
-    if name == "trivial-augment":
-        return [*crop, api.TrivialAugmentWide()], [api.RandomErasing()]
-    if name == "color-jitter":
-        return [*crop, api.ColorJitter(0.4, 0.4, 0.4, 0.1)], []
-    return crop, []
 
 
 class Computed(Dataset[Any]):
@@ -48,15 +31,9 @@ class Awaited(Computed):
         return await self.sample(index)
 
 
-def images(job: Job) -> ImageFolder:
-    before, after = recipe(job.recipe, transforms)
-    steps = [*before, transforms.ToTensor(), transforms.Normalize(MEAN, STD), *after]
-    return ImageFolder(job.folder, transforms.Compose(steps))
-
-
 def large(job: Job) -> Computed:
     # A small pool, so that peak memory is the loader's and not the dataset's.
-    pool = [torch.rand(3, SIZE, SIZE) for _ in range(64)]
+    pool = [torch.rand(3, job.side, job.side) for _ in range(64)]
     return Computed(job.samples, lambda index: (pool[index % len(pool)], index))
 
 
@@ -71,6 +48,12 @@ def dicts(job: Job) -> list[dict[str, torch.Tensor]]:
 
 def table(job: Job) -> TensorDataset:
     return TensorDataset(torch.rand(job.samples, 32), torch.arange(job.samples))
+
+
+def rows(job: Job) -> Computed:
+    features = np.random.default_rng(0).random((job.samples, 32), np.float32)
+    labels = np.arange(job.samples)
+    return Computed(job.samples, lambda index: (features[index], labels[index]))
 
 
 def plain(job: Job) -> list[tuple[str, int, float]]:

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import tarfile
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -29,26 +28,39 @@ class Photos:
         random.Random(0).shuffle(files)
         return files
 
+    @cached_property
+    def large_files(self) -> list[Path]:
+        return [
+            _enlarge(file, self.scratch / f"large-{n}.jpg") for n, file in enumerate(self.files[:4])
+        ]
+
     def stage(self, job: Job) -> Job:
-        """The job with its files in place, as an image folder and a tar archive beside it."""
-        if job.recipe is None:
+        """The job with its files in place, as an image folder."""
+        if job.photos is None:
             return job
-        folder = self.scratch / f"epoch-{job.samples}"
+        folder = self.scratch / f"{job.photos}-{job.samples}"
         if not folder.exists():
-            self._lay_out(folder, job.samples)
+            files = self.files if job.photos == "ordinary" else self.large_files
+            for index, file in zip(range(job.samples), itertools.cycle(files)):
+                # A class for each image makes a stock ImageFolder's label the sample's index.
+                (folder / f"{index:08}").mkdir(parents=True)
+                (folder / f"{index:08}" / "image.jpg").write_bytes(_numbered(file, index))
         return replace(job, folder=folder)
 
-    def _lay_out(self, folder: Path, count: int) -> None:
-        with tarfile.open(folder.with_suffix(".tar"), "w") as archive:
-            for index, file in enumerate(itertools.islice(itertools.cycle(self.files), count)):
-                # A class for each image makes a stock ImageFolder's label the sample's index.
-                link = folder / f"{index:08}" / "image.jpg"
-                link.parent.mkdir(parents=True)
-                link.symlink_to(file)
-                with file.open("rb") as content:
-                    member = tarfile.TarInfo(f"{index:08}.jpg")
-                    member.size = file.stat().st_size
-                    archive.addfile(member, content)
+
+def _numbered(file: Path, index: int) -> bytes:
+    """The JPEG with a comment after its first segment, so that no cache can tell it is a repeat."""
+    data = file.read_bytes()
+    end = 4 + int.from_bytes(data[4:6], "big")
+    return data[:end] + b"\xff\xfe\x00\x0a" + f"{index:08}".encode() + data[end:]
+
+
+def _enlarge(source: Path, path: Path) -> Path:
+    """4000 by 3000 pixels, with enough grain to take about 3 MB, as a phone's photo does."""
+    pixels = np.asarray(Image.open(source).convert("RGB").resize((4000, 3000)))
+    grain = np.random.default_rng(0).integers(14, size=(3000, 4000, 1), dtype=np.uint8)
+    Image.fromarray(np.minimum(pixels, 242) + grain).save(path, quality=90)
+    return path
 
 
 def _generate(path: Path, seed: int) -> Path:

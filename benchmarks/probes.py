@@ -1,6 +1,7 @@
-"""The trials of `benchmarks.overheads`, each run in a process of its own."""
+"""The trials of `benchmarks.overheads` and `benchmarks.host`, each run in its own process."""
 
 import statistics
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +50,30 @@ def idle_cpu(job: Job, build: str, settings: Settings, seconds: float) -> Iterat
         cpu, start = others(), time.perf_counter()
         time.sleep(seconds)
         yield max(0.0, others() - cpu) / (time.perf_counter() - start)
+
+
+@contextmanager
+def cpu_time(job: Job, build: str, settings: Settings, epochs: int) -> Iterator[dict[str, float]]:
+    """The median microseconds an image. The threads that DALI starts are counted nowhere."""
+    with Trial(job, build, settings) as trial:
+        trial.drain(trial.epoch())
+        spent = []
+        for _ in range(epochs):
+            before = _cpu_by_place()
+            trial.drain(trial.epoch())
+            spent.append({place: now - before[place] for place, now in _cpu_by_place().items()})
+        scale = 1e6 / job.samples
+        yield {place: scale * statistics.median(each[place] for each in spent) for place in before}
+
+
+def _cpu_by_place() -> dict[str, float]:
+    seconds = {"stage": 0.0, "other": 0.0}
+    for thread in threading.enumerate():
+        clock = time.pthread_getcpuclockid(thread.ident)
+        seconds["stage" if thread.name == "headrace-stage" else "other"] += time.clock_gettime(
+            clock
+        )
+    return {**seconds, "workers": usage.cpu_seconds() - time.process_time()}
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Results as Markdown tables and as JSON."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from benchmarks.compare import Result
@@ -57,6 +57,15 @@ def as_json(workload: Workload, results: list[Result]) -> dict[str, Any]:
     }
 
 
+def from_json(workload: Workload, document: dict[str, Any]) -> list[Result]:
+    names = [each.name for each in fields(Result) if each.name != "contender"]
+    return [
+        Result(contender, **{name: entry[name] for name in names})
+        for contender in workload.contenders
+        if (entry := document["loaders"].get(contender.name))
+    ]
+
+
 def _row(result: Result, baseline: Result) -> list[str]:
     ratio = result.ratio(baseline)
     return [
@@ -78,6 +87,8 @@ def _note(result: Result) -> str:
     if result.failed:
         return f"FAILED, {result.failed}"
     note = _spell(result.settings)
+    if hit_rate := result.median("cache_hit_rate"):
+        note += f", {hit_rate:.0%} hits"
     if result.tried:
         note += f", the best of {len(result.tried)} tried"
     for attempt in result.tried:

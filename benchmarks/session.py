@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import isolation
 from benchmarks.photos import Photos
 from benchmarks.spec import Workload
-from benchmarks.workloads import catalogue
+from benchmarks.workloads import parts
 
 PACKAGES = (
     "headrace",
@@ -23,6 +23,7 @@ PACKAGES = (
     "pillow",
     "nvidia-dali-cuda120",
     "nvidia-dali-cuda130",
+    "timm",
     "spdl",
     "turboloader",
 )
@@ -40,21 +41,31 @@ class Session:
     @property
     def seconds(self) -> float:
         """The least that a timed stretch lasts."""
-        return 0.0 if self.quick else 1.0
+        return 0.0 if self.quick else 0.5
 
     @property
     def hardware(self) -> str:
         return "{cores} cores of {cpu}, ".format(**self.machine) + (self.machine["gpu"] or "no GPU")
 
     def save(self, name: str, results: Any) -> None:
-        document = {
+        document = {**self._conditions(), "results": results}
+        (self.out / name).write_text(json.dumps(document, indent=2) + "\n")
+
+    def load(self, name: str) -> dict[str, Any]:
+        """What an earlier run saved, if that was under the same conditions."""
+        if not (self.out / name).exists():
+            return {}
+        document = json.loads((self.out / name).read_text())
+        results = document.pop("results")
+        return results if document == self._conditions() else {}
+
+    def _conditions(self) -> dict[str, Any]:
+        return {
             "machine": self.machine,
             "versions": _versions(),
             "images": "generated" if self.photos.source is None else self.photos.source.name,
             "quick": self.quick,
-            "results": results,
         }
-        (self.out / name).write_text(json.dumps(document, indent=2) + "\n")
 
 
 def parser(program: str, description: str | None, workloads: list[str]) -> argparse.ArgumentParser:
@@ -93,7 +104,8 @@ def start(args: argparse.Namespace) -> Iterator[Session]:
     args.out.mkdir(parents=True, exist_ok=True)
     machine = isolation.run("benchmarks.trials:machine")
     cores, device = machine["cores"], "cuda" if machine["gpu"] else "cpu"
-    workloads = catalogue(1, device, in_flight=2) if args.quick else catalogue(cores, device)
+    found = parts(1, device, in_flight=2) if args.quick else parts(cores, device)
+    workloads = {workload.name: workload for part in found.values() for workload in part}
     with tempfile.TemporaryDirectory(prefix="headrace-benchmark-") as scratch:
         photos = Photos(args.images, Path(scratch))
         rounds = 1 if args.quick else args.rounds

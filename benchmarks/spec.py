@@ -6,7 +6,7 @@ Code is named by strings, so that the driver imports no loader, and each trial o
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 Settings = dict[str, Any]
 
@@ -26,6 +26,8 @@ class Contender:
     """Short trials choose among these. With none, it runs at the baseline's settings."""
     requires: str | None = None
     """The optional module without which it is skipped."""
+    scale: int = 1
+    """How many times the job's samples its epoch has."""
 
     @property
     def ours(self) -> bool:
@@ -37,7 +39,7 @@ class Job:
     """One epoch's work, the same for every contender."""
 
     dataset: str
-    """A factory in `benchmarks.datasets`."""
+    """`module:factory` in `benchmarks`, called with the job."""
     samples: int
     batch_size: int
     device: str = "cpu"
@@ -46,8 +48,12 @@ class Job:
     """The field of a batch whose rows start with their sample's index."""
     recipe: str | None = None
     """For images, the augmentation."""
+    side: int = 224
+    """For images, their height and width in a batch."""
+    photos: Literal["ordinary", "12-megapixel"] | None = None
+    """Which JPEGs it reads, if any."""
     folder: Path | None = None
-    """For images, where the epoch's files are laid out."""
+    """Where those are laid out."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What runs in a trial's process. Each trial yields its result while its loader is still alive."""
 
 import gc
+import inspect
 import os
 import pkgutil
 import platform
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import datasets, usage
+from benchmarks import usage
 from benchmarks.spec import Job, Settings
 
 
@@ -27,11 +28,13 @@ class Trial:
         torch.manual_seed(0)
         self.job = job
         self.settings = settings
-        self.dataset = getattr(datasets, job.dataset)(job)
+        self.dataset = pkgutil.resolve_name(f"benchmarks.{job.dataset}")(job)
         torch.empty(1, device=job.device)  # Starting CUDA is the trainer's cost, not a loader's.
         start = time.perf_counter()
         self.build = pkgutil.resolve_name(f"benchmarks.loaders.{build}")
         self.import_seconds = time.perf_counter() - start
+        if prepare := getattr(inspect.getmodule(self.build), "prepare", None):
+            prepare(job)
         # The imports leave a full collection due, which would stall whoever happens to trigger it.
         gc.collect()
 
@@ -47,7 +50,7 @@ class Trial:
     def epoch(self) -> Iterable[Any]:
         if self.job.device == "cpu":
             return self.loader
-        return ((data.to(self.job.device, non_blocking=True), ids) for data, ids in self.loader)
+        return ((_on_gpu(data), ids) for data, ids in self.loader)
 
     def drain(self, batches: Iterable[Any], delivered: int = 0) -> None:
         """Consumes the rest of an epoch, doing nothing but count it."""
@@ -57,9 +60,21 @@ class Trial:
         if delivered != self.job.samples:
             raise BadEpochError(f"{delivered} samples came, not {self.job.samples}")
 
+    def cache_hits(self) -> float:
+        stats = (
+            self.loader.stats()
+            if "cache" in self.settings and hasattr(self.loader, "stats")
+            else None
+        )
+        return stats.samples * (stats.cache_hit_rate or 0) if stats else 0
+
     def synchronize(self) -> None:
         if self.job.device == "cuda":
             torch.cuda.synchronize()
+
+
+def _on_gpu(data: torch.Tensor | list[torch.Tensor]) -> Any:
+    return list(map(_on_gpu, data)) if isinstance(data, list) else data.cuda(non_blocking=True)
 
 
 @contextmanager
@@ -75,7 +90,7 @@ def timing(job: Job, build: str, settings: Settings, seconds: float) -> Iterator
         trial.drain(batches, delivered)
 
         samples, elapsed = 0, 0.0
-        cpu = usage.cpu_seconds()
+        hits, cpu = trial.cache_hits(), usage.cpu_seconds()
         start = time.perf_counter()
         while elapsed <= seconds:
             trial.drain(trial.epoch())
@@ -84,6 +99,7 @@ def timing(job: Job, build: str, settings: Settings, seconds: float) -> Iterator
         yield {
             "samples_per_second": samples / elapsed,
             "cpu_seconds_per_sample": (usage.cpu_seconds() - cpu) / samples,
+            "cache_hit_rate": (trial.cache_hits() - hits) / samples,
             "first_batch_seconds": first_batch,
             "import_seconds": trial.import_seconds,
         }
@@ -100,7 +116,9 @@ def audit(job: Job, build: str, settings: Settings, pause: float) -> Iterator[No
             ids = torch.as_tensor(batch[job.id_field])
             seen += ids.reshape(len(ids), -1)[:, 0].tolist()
             if job.recipe is not None:
-                check_images(batch[0], len(ids))
+                images = batch[0][0] if job.recipe == "views" else batch[0]
+                check_images(images, (len(ids), 3, job.side, job.side))
+        trial.synchronize()
         check_epoch(seen, job.samples)
         yield
 
@@ -111,8 +129,7 @@ def check_epoch(seen: list[int], samples: int) -> None:
         raise BadEpochError(f"{len(seen)} samples came, and {len(missing)} of {samples} never did")
 
 
-def check_images(images: torch.Tensor, count: int) -> None:
-    shape = (count, 3, datasets.SIZE, datasets.SIZE)
+def check_images(images: torch.Tensor, shape: tuple[int, ...]) -> None:
     if images.dtype != torch.float32 or images.shape != shape or not images.is_contiguous():
         found = f"{images.dtype} {tuple(images.shape)} with strides {images.stride()}"
         raise BadEpochError(f"images must be contiguous float32 {shape}, not {found}")

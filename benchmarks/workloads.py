@@ -5,85 +5,102 @@ from dataclasses import replace
 from benchmarks.spec import Contender, Job, Settings, Workload, grid
 
 
-def catalogue(cores: int, device: str, in_flight: int = 256) -> dict[str, Workload]:
-    large = Job("large", 1024 * cores, 64, device)
-    dicts = Job("dicts", 4096, 16, id_field="input_ids")
-    plain = Job("plain", 32768, 64)
-    table = Job("table", 131072, 256)
-    workloads = [
-        *_images(cores, device),
-        *_latency(in_flight),
-        _drop_in("large", "Ready 3x224x224 tensors", large, [cores, cores // 2, 2 * cores, 0]),
-        _drop_in("large-0", "Ready 3x224x224 tensors, no workers", large, [0]),
-        _drop_in("dicts", "Dicts of small tensors, 2 workers", dicts, [2]),
-        _drop_in("dicts-0", "Dicts of small tensors, no workers", dicts, [0]),
-        _drop_in("table", "TensorDataset, no workers", table, [0]),
-        _drop_in("plain", "Plain Python items, 2 workers", plain, [2]),
-        _drop_in("plain-0", "Plain Python items, no workers", plain, [0]),
-    ]
-    return {workload.name: workload for workload in workloads}
+def parts(cores: int, device: str, in_flight: int = 256) -> dict[str, list[Workload]]:
+    images = Job("images:folder", 256 * cores, 64, device, recipe="crop", photos="ordinary")
+    return {
+        "peers": [_against_peers(images, cores)],
+        "recipes": _recipes(images, cores),
+        "cache": _cached(images, cores),
+        "storage": _latency(in_flight),
+        "drop-in": _drop_ins(cores, device),
+    }
 
 
-def _drop_in(name: str, title: str, job: Job, workers: list[int]) -> Workload:
-    candidates = grid(num_workers=workers)
-    contenders = [
-        Contender("torch", "pytorch:stock", candidates),
-        Contender("headrace", "ours:stock", candidates),
-    ]
-    return Workload(name, title, job, contenders)
-
-
-def _images(cores: int, device: str) -> list[Workload]:
+def _against_peers(job: Job, cores: int) -> Workload:
     counts = [cores, 2 * cores]
-    workers = grid(num_workers=counts)
     decoding = grid(num_workers=counts, decode=[True])
     dali: list[Settings] = grid(num_threads=counts)
-    if device == "cuda":
+    if job.device == "cuda":
         decoding += grid(num_workers=[max(1, cores // 4)], decode=[True])
         dali = grid(num_threads=counts, hw_decoder_load=[0.65, 0.9])
-
-    in_every_recipe = [
-        Contender("torch, Pillow", "pytorch:stock", workers),
-        Contender(
-            "torch, torchvision.io + v2",
-            "pytorch:tensor_images",
-            grid(num_workers=counts, normalise=["sample", "batch"]),
-        ),
+    tensors = grid(num_workers=counts, normalise=["sample", "batch"])
+    spdl = grid(decoder=["torchvision", "ffmpeg"], num_threads=counts)
+    contenders = [
+        Contender("torch, Pillow", "pytorch:stock", grid(num_workers=counts)),
+        Contender("torch, torchvision.io + v2", "pytorch:tensor_images", tensors),
         Contender("headrace, decode=True", "ours:stock", decoding),
-    ]
-    in_the_plain_recipe = [
         Contender("headrace, stateful, decode=True", "ours:stateful", decoding),
         Contender("headrace, import only", "ours:stock", []),
-        Contender("DALI", "dali:reader_pipeline", dali, requires="nvidia.dali"),
-        Contender(
-            "SPDL",
-            "spdl:thread_pipeline",
-            grid(decoder=["torchvision", "ffmpeg"], num_threads=counts),
-            requires="spdl",
-        ),
-        Contender(
-            "turboloader",
-            "turbo:tar_loader",
-            grid(pin_memory=[True, False]),
-            requires="turboloader",
-        ),
+        Contender("DALI", "dali:reader_pipeline", dali, "nvidia.dali"),
+        Contender("SPDL", "spdl:thread_pipeline", spdl, "spdl"),
+        Contender("turboloader", "turbo:tar_loader", grid(pin_memory=[True, False]), "turboloader"),
     ]
-    job = Job("images", 512 * cores, 64, device, recipe="crop")
+    job = replace(job, samples=2 * job.samples)
+    return Workload("images", "JPEGs, ImageNet recipe", job, contenders)
+
+
+def _recipes(job: Job, cores: int) -> list[Workload]:
+    """Both loaders have a worker for each core."""
+
+    def workload(name: str, title: str, requires: str | None = None, **changes: object) -> Workload:
+        contenders = [
+            Contender("torch, Pillow", "pytorch:stock", [{"num_workers": cores}], requires),
+            replace(_ours("decode=True", cores), requires=requires),
+        ]
+        return Workload(name, title, replace(job, **{"recipe": name, **changes}), contenders)
+
+    in_memory = {"dataset": "images:Cifar", "samples": 16 * job.samples, "batch_size": 128}
+    cifar = workload("cifar", "CIFAR recipe, in memory", **in_memory, side=32, photos=None)
+    cifar.contenders.append(Contender("bare, by hand", "bare:cifar", [{"num_workers": cores}]))
     return [
-        Workload("images", "JPEGs, ImageNet recipe", job, in_every_recipe + in_the_plain_recipe),
-        Workload(
-            "trivial-augment",
-            "JPEGs, with TrivialAugmentWide and RandomErasing",
-            replace(job, recipe="trivial-augment"),
-            in_every_recipe,
+        workload(
+            "hand-written", "A hand-written dataset", dataset="images:HandWritten", recipe="crop"
         ),
-        Workload(
-            "color-jitter",
-            "JPEGs, with ColorJitter",
-            replace(job, recipe="color-jitter"),
-            in_every_recipe,
-        ),
+        workload("trivial-augment", "With TrivialAugmentWide and RandomErasing"),
+        workload("color-jitter", "With ColorJitter"),
+        workload("timm", "timm's crop and flip", "timm"),
+        workload("timm-randaugment", "timm's crop, RandAugment and erasing", "timm"),
+        workload("views", "One large and five small views"),
+        cifar,
     ]
+
+
+def _cached(job: Job, cores: int) -> list[Workload]:
+    torch = Contender("torch, Pillow", "pytorch:stock", [{"num_workers": cores}])
+    cached = _ours("cache=True", cores, cache=True)
+    half = _ours(
+        "cache for half", cores, cache=True, cache_bytes=job.samples * 3 * job.side**2 // 2
+    )
+    tenfold = replace(cached, name="headrace, ten times the entries", scale=10)
+    converted = Contender(
+        "turboloader, converted", "turbo:converted", [{"stored_side": 256}], "turboloader"
+    )
+    in_memory = Contender(
+        "turboloader, cached", "turbo:tar_loader", [{"cache_decoded": True}], "turboloader"
+    )
+    # In a first epoch, both loaders also start their workers.
+    first = [
+        replace(torch, candidates=[{"num_workers": cores, "persistent_workers": False}]),
+        replace(cached, build="ours:AlwaysFirst"),
+    ]
+    evaluation = replace(job, recipe="evaluation")
+    large = replace(evaluation, samples=8 * cores, batch_size=4, photos="12-megapixel")
+    return [
+        Workload("cache-train", "ImageNet recipe, later epochs", job, [torch, cached, converted]),
+        Workload("cache-first", "ImageNet recipe, filling the cache", job, first),
+        Workload(
+            "cache-evaluate",
+            "Resize and CenterCrop, later epochs",
+            evaluation,
+            [torch, _ours("no cache", cores), half, cached, tenfold, in_memory],
+        ),
+        Workload("cache-large", "The same, on 12-megapixel photos", large, [torch, cached]),
+    ]
+
+
+def _ours(name: str, workers: int, **options: object) -> Contender:
+    settings = {"num_workers": workers, "decode": True, **options}
+    return Contender(f"headrace, {name}", "ours:stock", [settings])
 
 
 def _latency(in_flight: int) -> list[Workload]:
@@ -95,13 +112,45 @@ def _latency(in_flight: int) -> list[Workload]:
     torch = Contender("torch", "pytorch:stock", grid(num_workers=[in_flight]))
     threads = Contender("bare thread pool", "bare:ThreadPool", grid(in_flight=[in_flight]))
     tasks = Contender("bare asyncio loop", "bare:EventLoop", grid(in_flight=[in_flight]))
-    job = Job("blocking", 32 * in_flight, 32)
+    job = Job("datasets:blocking", 32 * in_flight, 32)
     return [
         Workload("latency", f"20 ms a sample, {in_flight} threads", job, [threads, torch, ours]),
         Workload(
             "latency-async",
             f"20 ms a sample, {in_flight} tasks",
-            replace(job, dataset="awaiting"),
+            replace(job, dataset="datasets:awaiting"),
             [tasks, ours],
         ),
     ]
+
+
+def _drop_ins(cores: int, device: str) -> list[Workload]:
+    large = Job("datasets:large", 1024 * cores, 64, device)
+    dicts = Job("datasets:dicts", 4096, 16, id_field="input_ids")
+    plain = Job("datasets:plain", 32768, 64)
+    table = Job("datasets:table", 131072, 256)
+    rows = Job("datasets:rows", 65536, 256)
+    ready = _drop_in("large", "Ready 3x224x224 tensors", large, [cores, cores // 2, 2 * cores, 0])
+    if device == "cuda":
+        ahead = grid(num_workers=[cores, cores // 2], device=["cuda"])
+        ready.contenders.append(Contender('headrace, device="cuda"', "ours:stock", ahead))
+        ready.contenders.append(Contender("bare pinned copy", "bare:PinnedCopy"))
+    return [
+        ready,
+        _drop_in("large-0", "Ready 3x224x224 tensors, no workers", large, [0]),
+        _drop_in("dicts", "Dicts of small tensors, 2 workers", dicts, [2]),
+        _drop_in("dicts-0", "Dicts of small tensors, no workers", dicts, [0]),
+        _drop_in("table", "TensorDataset, no workers", table, [0]),
+        _drop_in("rows", "Rows of a NumPy array, no workers", rows, [0]),
+        _drop_in("plain", "Plain Python items, 2 workers", plain, [2]),
+        _drop_in("plain-0", "Plain Python items, no workers", plain, [0]),
+    ]
+
+
+def _drop_in(name: str, title: str, job: Job, workers: list[int]) -> Workload:
+    candidates = grid(num_workers=workers)
+    contenders = [
+        Contender("torch", "pytorch:stock", candidates),
+        Contender("headrace", "ours:stock", candidates),
+    ]
+    return Workload(name, title, job, contenders)

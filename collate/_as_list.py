@@ -1,4 +1,4 @@
-"""Batching without collating."""
+"""Makes a batch without collating it."""
 
 from collections.abc import Iterable
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""Where a batch's tensors are allocated."""
+"""Allocates a batch's tensors."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -7,7 +7,7 @@ import torch
 
 Allocator = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
-# A worker process sets this while it collates, so that a batch is born in shared memory.
+# A worker process sets this while it collates, so that a batch is made in shared memory.
 allocator: ContextVar[Allocator | None] = ContextVar("allocator", default=None)
 
 
@@ -20,5 +20,5 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is no more than strides over one storage."""
+    """Whether a tensor is an ordinary one: not sparse, nested or quantized."""
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)

@@ -3,28 +3,34 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from headrace._accelerate import enable_accelerate
-from headrace._dataloader import DataLoader
-from headrace._resume.loader import StatefulDataLoader
-from headrace._scope import sample_rng
+from headrace import _legacy, collate, samplers, streams
+from headrace._core.context import sample_rng
+from headrace._dataloader import DataLoader, StatefulDataLoader, enable_accelerate
+from headrace._integrations import transformers as _transformers
 
 __all__ = [
     "DataLoader",
     "GraphDecoder",
     "ImageDecoder",
     "StatefulDataLoader",
+    "collate",
     "enable_accelerate",
     "sample_rng",
+    "samplers",
+    "streams",
 ]
 
+_legacy.register()
+_transformers.register()
+
 if TYPE_CHECKING:
-    from headrace._decode.graph_decoder import GraphDecoder
-    from headrace._decode.image_decoder import ImageDecoder
+    from headrace._graph_decoder import GraphDecoder
+    from headrace._image_decoder import ImageDecoder
 else:
     # These need torchvision, whose import would double the start-up time of every spawned worker.
-    _LAZY = {"GraphDecoder": "graph_decoder", "ImageDecoder": "image_decoder"}
+    _LAZY = {"GraphDecoder": "_graph_decoder", "ImageDecoder": "_image_decoder"}
 
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-        return getattr(import_module(f"headrace._decode.{_LAZY[name]}"), name)
+        return getattr(import_module(f"headrace.{_LAZY[name]}"), name)

@@ -1,25 +1,45 @@
-"""Chained options. The builder only records them, and checks each where it is given."""
+"""Builds a loader from chained calls. Each option is checked by the call that gives it."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import BaseContext
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 import torch
 
-from headrace._options import Device, OnError, Options, WorkerType, check_count, refuse_unknown
-from headrace._resume.loader import StatefulDataLoader
+from headrace._core.options import (
+    CacheOption,
+    Device,
+    OnError,
+    Options,
+    WorkerType,
+    check_count,
+    refuse_unknown,
+)
+from headrace._fetch.datasets import with_set_epoch
+from headrace._pipeline.auto import as_count
 
 Loader = TypeVar("Loader", covariant=True)
+Stateful = TypeVar("Stateful", covariant=True)
+
+
+class _HasStatefulClass(Protocol[Stateful]):
+    @classmethod
+    def _stateful_class(cls) -> type[Stateful]:
+        """The class to build in place of this one when the loader must be able to resume."""
 
 
 class Builder(Generic[Loader]):
-    """Immutable: each method returns a new builder. Each sets the keyword that it is named for."""
+    """Collects options, from `DataLoader.builder(dataset)` until `build` makes the loader.
+
+    Each method sets the loader's keyword of the same name. It returns a new builder, and leaves
+    this one as it was.
+    """
 
     def __init__(
-        self, make: Callable[..., Loader], dataset: Any, given: Mapping[str, Any] | None = None
+        self, make: type[Loader], dataset: object, given: Mapping[str, Any] | None = None
     ) -> None:
         self._make = make
         self._dataset = dataset
@@ -55,8 +75,14 @@ class Builder(Generic[Loader]):
     def decode(self, decode: Any = True) -> Builder[Loader]:
         return self._option(decode=decode)
 
-    def num_workers(self, count: int) -> Builder[Loader]:
-        check_count("num_workers", count, least=0)
+    def cache(self, cache: CacheOption = True) -> Builder[Loader]:
+        return self._option(cache=cache)
+
+    def cache_bytes(self, limit: int | None) -> Builder[Loader]:
+        return self._option(cache_bytes=limit)
+
+    def num_workers(self, count: int | Literal["auto"]) -> Builder[Loader]:
+        check_count("num_workers", as_count(count), least=0)
         return self._with(num_workers=count)
 
     def worker_type(self, kind: WorkerType) -> Builder[Loader]:
@@ -65,14 +91,14 @@ class Builder(Generic[Loader]):
     def worker_init_fn(self, initialise: Callable[[int], None] | None) -> Builder[Loader]:
         return self._instance("worker_init_fn", initialise, Callable)
 
-    def multiprocessing_context(self, context: Any) -> Builder[Loader]:
+    def multiprocessing_context(self, context: str | BaseContext | None) -> Builder[Loader]:
         if isinstance(context, str):
-            torch.multiprocessing.get_context(context)  # raises ValueError for an unknown name
+            torch.multiprocessing.get_context(context)  # This refuses an unknown name.
             return self._with(multiprocessing_context=context)
         return self._instance("multiprocessing_context", context, BaseContext)
 
     def persistent_workers(self, on: bool = True) -> Builder[Loader]:
-        """On by default, where there are workers."""
+        """Unlike in the constructor, this is on by default if there are workers."""
         return self._flag("persistent_workers", on)
 
     def item_concurrency(self, count: int) -> Builder[Loader]:
@@ -82,7 +108,7 @@ class Builder(Generic[Loader]):
         return self._option(event_loop=loop)
 
     def prefetch_depth(self, depth: int | None) -> Builder[Loader]:
-        """2 by default, unless `prefetch_factor` is given."""
+        """Unlike in the constructor, this is 2 by default, unless `prefetch_factor` is given."""
         return self._option(prefetch_depth=depth)
 
     def prefetch_factor(self, factor: int) -> Builder[Loader]:
@@ -112,28 +138,39 @@ class Builder(Generic[Loader]):
     def max_errors(self, count: int) -> Builder[Loader]:
         return self._option(max_errors=count)
 
-    def stateful(self, *, seed: int) -> Builder[StatefulDataLoader[Any]]:
+    def stateful(
+        self: Builder[_HasStatefulClass[Stateful]],
+        *,
+        seed: int | None = None,
+        snapshot_every_n_steps: int | None = 1,
+    ) -> Builder[Stateful]:
         """Build a `StatefulDataLoader`."""
-        check_count("seed", seed, least=0)
-        make: Any = self._make
-        if not issubclass(make, StatefulDataLoader):
-            make = StatefulDataLoader
-        return Builder(make, self._dataset, {**self._given, "seed": seed})
+        given = {"seed": seed, "snapshot_every_n_steps": snapshot_every_n_steps}
+        for name, value in given.items():
+            if value is not None:
+                check_count(name, value, least=0)
+        if snapshot_every_n_steps == 1:  # A subclass's constructor may not take it.
+            del given["snapshot_every_n_steps"]
+        return Builder(self._make._stateful_class(), self._dataset, {**self._given, **given})
 
     def build(self) -> Loader:
+        """Make the loader. Options that exclude each other are refused here."""
+        # Only a `StatefulDataLoader` passes the epoch on to workers that persist.
+        goes_stale = with_set_epoch(self._dataset) and not hasattr(self._make, "set_epoch")
         defaults = {
             "prefetch_depth": None if "prefetch_factor" in self._given else 2,
-            "persistent_workers": self._given.get("num_workers", 0) > 0,
+            "persistent_workers": self._given.get("num_workers", 0) != 0 and not goes_stale,
         }
-        return self._make(self._dataset, **{**defaults, **self._given})
+        make: Callable[..., Loader] = self._make
+        return make(self._dataset, **{**defaults, **self._given})
 
-    if not TYPE_CHECKING:  # a type checker should go on reporting unknown methods
+    if not TYPE_CHECKING:  # Type checkers should still report unknown methods.
 
         def __getattr__(self, name):
             known = (method for method in dir(Builder) if not method.startswith("_"))
             refuse_unknown(name, known, AttributeError)
 
-    def _with(self, **given: Any) -> Builder[Loader]:
+    def _with(self, **given: object) -> Builder[Loader]:
         return Builder(self._make, self._dataset, {**self._given, **given})
 
     def _option(self, **given: Any) -> Builder[Loader]:

@@ -1,34 +1,61 @@
-"""The loader: torch's constructor and attributes, in front of our engine."""
+"""The two loaders: torch's constructor and attributes, in front of our engine."""
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import inspect
+import warnings
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data.dataloader import DataLoader as TorchLoader
+from typing_extensions import Unpack
 
-from headrace import _lifetime, _torch
-from headrace._engine import aio
-from headrace._engine.blueprint import Blueprint
-from headrace._engine.feed import Feed, TorchFeed
-from headrace._engine.iterator import LoaderIterator
+from headrace._builder import Builder
+from headrace._core import finalizers, torch_private
+from headrace._core.messages import Route
+from headrace._core.options import (
+    OptionKeywords,
+    Options,
+    available_device,
+    check_count,
+    refuse_unknown,
+    with_options,
+)
+from headrace._core.seeds import generators_kept, rank_and_world
+from headrace._core.snapshots import keeps_state
+from headrace._decode.cache.place import Cache
 from headrace._fetch.datasets import as_dataset
-from headrace._options import Device, OnError, Options, WorkerType, available_device, refuse_unknown
-from headrace._signatures import name_keywords
+from headrace._from_loader import arguments_of
+from headrace._integrations import accelerate, fabric, hugging_face, lightning_trainer, torchdata
+from headrace._integrations.lightning import name_keywords
+from headrace._integrations.set_epoch import Listener
+from headrace._pipeline import aio
+from headrace._pipeline.auto import AutoCount, as_count, fixed_count, saved_count
+from headrace._pipeline.iterator import LoaderIterator
+from headrace._pipeline.pitfalls import Pitfalls
+from headrace._pipeline.plan import LoaderPlan
+from headrace._pipeline.scaler import Scaler
+from headrace._pipeline.tally import Tally
+from headrace._pipeline.task_source import TaskSource, TorchOrder
+from headrace._resume import legacy, state
+from headrace._resume.iterator import StatefulIterator
+from headrace._resume.positions import Position
+from headrace._resume.sampling import chain
+from headrace._resume.task_source import SavedPosition
+from headrace._resume.tracker import PositionTracker
 from headrace._stats.explain import explain, outline
 from headrace._stats.summary import Stats, summarise
-from headrace._stats.tally import Tally
-
-if TYPE_CHECKING:
-    from headrace._builder import Builder
 
 T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="DataLoader[Any]")
+
+_TRIAL_SAMPLES = 8
 
 
 class _Own:
@@ -37,33 +64,26 @@ class _Own:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.tally = Tally()
-        self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        path = None if isinstance(options.cache, bool) else options.cache
+        self.cache = Cache(path, options.cache_bytes) if options.cache else None
+        self.scaler: Scaler | None = None
+        self.pitfalls = Pitfalls()
+        self.iterators: finalizers.WeakSet[LoaderIterator] = finalizers.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Own, (self.options,)
 
 
-class DataLoader(_torch.LoaderBase[T_co]):
+class DataLoader(torch_private.LoaderBase[T_co]):
     """`torch.utils.data.DataLoader` with a faster engine, and the same batches.
 
-    It takes all of torch's arguments, and these:
-
-    Args:
-        prefetch_depth: The CPU queue. At most `num_workers + prefetch_depth` batches are being
-            loaded or waiting. It overrides `prefetch_factor`.
-        device_prefetch_depth: The GPU queue. At most this many batches are in or past the decode
-            and transfer stage.
-        item_concurrency: Samples in flight in each worker, on threads or as asyncio tasks.
-        worker_type: `"process"` or `"thread"`.
-        transform: Called as `transform(index, sample)` where the sample is loaded.
-        decode: `True` to take over an `ImageFolder`'s decoding and transform; or a torchvision
-            transform, `ImageDecoder` or `GraphDecoder` for a dataset of encoded images or paths.
-        device: Deliver batches on this device.
-        event_loop: Await an async dataset on this running loop, instead of the loader's own.
-        on_error: `"raise"`, `"skip"` or `"replace"` a sample that fails.
-        max_errors: How many samples may be skipped or replaced in an epoch.
+    It takes all of torch's arguments, and the keywords of `OptionKeywords`.
     """
 
+    __doc__ = f"{__doc__}\n    {OptionKeywords.__doc__}"
+    _iterator_class: type[LoaderIterator] = LoaderIterator
+
+    @with_options
     def __init__(
         self,
         dataset: Dataset[T_co],
@@ -71,7 +91,7 @@ class DataLoader(_torch.LoaderBase[T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -84,41 +104,22 @@ class DataLoader(_torch.LoaderBase[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        prefetch_depth: int | None = None,
-        device_prefetch_depth: int = 2,
-        item_concurrency: int = 1,
-        worker_type: WorkerType = "process",
-        transform: Callable[[Any, Any], Any] | None = None,
-        decode: Any = None,
-        device: Device | None = None,
-        event_loop: asyncio.AbstractEventLoop | None = None,
-        on_error: OnError = "raise",
-        max_errors: int = 100,
-        **unknown: NoReturn,
+        **options: Unpack[OptionKeywords],
     ) -> None:
-        for name in unknown:
+        for name in options:
             if name == "seed":
                 raise TypeError("seed is StatefulDataLoader's option: here, pass a generator")
-            refuse_unknown(name, _KEYWORDS, TypeError)
-        options = Options(
-            prefetch_depth=prefetch_depth,
-            device_prefetch_depth=device_prefetch_depth,
-            item_concurrency=item_concurrency,
-            worker_type=worker_type,
-            transform=transform,
-            decode=decode,
-            device=device,
-            event_loop=event_loop,
-            on_error=on_error,
-            max_errors=max_errors,
-        )
+            if name not in _KEYWORDS:
+                refuse_unknown(name, _KEYWORDS, TypeError)
+        chosen = Options(**options)
+        count = as_count(num_workers)
         super().__init__(
             as_dataset(dataset),
             batch_size,
             shuffle,
             sampler,
             batch_sampler,
-            num_workers,
+            1 if isinstance(count, AutoCount) else count,
             collate_fn,
             pin_memory,
             drop_last,
@@ -131,12 +132,15 @@ class DataLoader(_torch.LoaderBase[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        if device is not None:
-            available_device(device)
-        Blueprint.of(self, options, positional=False)  # refuses what cannot work together
-        self._headrace = _Own(options)
+        if chosen.device is not None:
+            available_device(chosen.device)
+        own = _Own(chosen)
+        _plan(self, own)  # This refuses what cannot work together.
+        self._headrace = own
+        self.num_workers = count
+        self._choose_workers(is_final=False)
         # Lightning rebuilds a loader from its attributes. A subclass's own of the same name stay.
-        for name, value in vars(options).items():
+        for name, value in vars(chosen).items():
             if not hasattr(type(self), name):
                 vars(self).setdefault(name, value)
 
@@ -144,34 +148,52 @@ class DataLoader(_torch.LoaderBase[T_co]):
 
         @functools.wraps(__init__, assigned=())
         def __new__(cls, /, *arguments, **keywords):
-            name_keywords(cls.__init__, keywords)
+            if cls.__init__ is not DataLoader.__init__:  # whose signature is complete
+                name_keywords(cls.__init__, keywords)
             return super().__new__(cls)
 
     @classmethod
     def builder(cls, dataset: Dataset[T_co]) -> Builder[DataLoader[T_co]]:
         """Chain options, then call `build()`."""
-        from headrace._builder import Builder  # which builds this class
-
         return Builder(cls, dataset)
+
+    @classmethod
+    def from_loader(cls: type[Loader], loader: TorchLoader[Any], **options: Any) -> Loader:
+        """Make a loader with the dataset, sampler, collation and worker set-up of `loader`.
+
+        `options` are keywords of the constructor, and take the place of the loader's own.
+        """
+        if isinstance(loader, DataLoader):
+            options = loader._headrace.options.changed() | options
+        return cls(**arguments_of(loader, options))
 
     def stats(self) -> Stats:
         """Where the time has gone since the loader was made. Print it for a table and advice."""
-        return summarise(self._headrace.tally, self._headrace.options)
+        own = self._headrace
+        return summarise(self, own.options, own.tally, own.cache)
 
     def explain(self) -> str:
-        """The stages, where each runs, and their bounds."""
-        return explain(self, self._headrace.options, self._new_feed().positional)
+        """The stages, where each runs, and their bounds.
+
+        With `decode` it also says where each step of the transform has run. Before the first
+        batch, it loads a few samples of a map-style dataset to find that out.
+        """
+        plan, routes = self._plan(), self._headrace.tally.routes
+        if plan.config.decoder and not (routes or plan.config.streaming):
+            routes = _trial_routes(self)
+        return explain(self, plan, routes)
 
     def __repr__(self) -> str:
         if "_headrace" not in vars(self):  # a debugger may ask before the constructor has run
             return super().__repr__()
-        stages = outline(self, self._headrace.options, self._new_feed().positional)
+        stages = outline(self, self._plan())
         return f"{type(self).__name__}({stages})"
 
     def close(self) -> None:
-        """Stop all workers and free their memory. A later `iter()` starts new ones."""
-        _lifetime.shut_down(*(iterator.detach() for iterator in list(self._headrace.iterators)))
-        _torch.drop_persistent_iterator(self)
+        """Stop all workers, and remove a temporary cache. A later `iter()` starts anew."""
+        self._close_iterators()
+        if self._headrace.cache:
+            self._headrace.cache.close()
 
     def __enter__(self: Loader) -> Loader:
         return self
@@ -182,14 +204,213 @@ class DataLoader(_torch.LoaderBase[T_co]):
     def __aiter__(self) -> AsyncIterator[Any]:
         return aio.AsyncIterator(self)
 
-    def _new_feed(self) -> Feed:
-        return TorchFeed()
+    @classmethod
+    def _stateful_class(cls) -> type[StatefulDataLoader[Any]]:
+        return StatefulDataLoader
+
+    def _close_iterators(self) -> None:
+        LoaderIterator.close_all(list(self._headrace.iterators))
+        torch_private.drop_persistent_iterator(self)
+
+    def _choose_workers(self, *, is_final: bool) -> Scaler | None:
+        """Under "auto", set `num_workers`. Returns the scaler, if the count may go on changing.
+
+        A fixed count is final at the first `iter()`, as ranks may be started after the constructor.
+        """
+        own, count = self._headrace, self.num_workers
+        if not isinstance(count, AutoCount):
+            return None
+        if not self._count_shapes_batches():
+            own.scaler = own.scaler or Scaler(own.tally)
+            own.scaler.report = functools.partial(_report_count, weakref.ref(self))
+            self.num_workers = own.scaler.count
+            return own.scaler
+        if not count.is_final:
+            self.num_workers = fixed_count(self.dataset, own.options, is_final)
+        return None
+
+    def _count_shapes_batches(self) -> bool:
+        return True
+
+    def _plan(self) -> LoaderPlan:
+        return _plan(self, self._headrace)
+
+    def _new_task_source(self) -> TaskSource:
+        return TorchOrder(self._headrace.pitfalls)
 
     def _new_iterator(self) -> LoaderIterator:
+        """Torch's `__iter__` ends up here, unless it has a persistent iterator to rewind."""
         own = self._headrace
-        iterator = LoaderIterator(self, own.options, self._new_feed(), own.tally)
+        if own.cache:
+            own.cache.open()
+        iterator = self._iterator_class(self, own.options, self._new_task_source(), own.tally)
         own.iterators.add(iterator)
         return iterator
+
+
+class StatefulDataLoader(DataLoader[T_co]):
+    """A `DataLoader` whose batches depend on `seed`, the epoch, the rank and their position alone.
+
+    It therefore resumes exactly, random augmentations included, and replaces a worker that dies.
+    An epoch that is named by `set_epoch`, here or on the sampler, is obeyed. Otherwise each
+    `iter()` takes the next epoch, or goes on from a state that was loaded.
+
+    Args:
+        seed: By default it is drawn from `generator` or from torch's global generator, when it is
+            first needed, and a loaded state brings its own.
+        snapshot_every_n_steps: With workers, how often the state of a stream or sampler is taken.
+            A resume reads on from the last one, so it is exact at every batch.
+    """
+
+    _iterator_class = StatefulIterator
+
+    @with_options
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        seed: int | None = None,
+        snapshot_every_n_steps: int | None = 1,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        **options: Unpack[OptionKeywords],
+    ) -> None:
+        arguments = dict(locals())
+        for name in ("self", "seed", "snapshot_every_n_steps", "options", "__class__"):
+            del arguments[name]
+        if seed is not None:
+            check_count("seed", seed, least=0)
+        if snapshot_every_n_steps is not None:
+            check_count("snapshot_every_n_steps", snapshot_every_n_steps, least=0)
+        if not in_order:
+            raise ValueError(
+                "a run in order of arrival cannot be resumed: leave in_order out. "
+                "Here any free worker takes the next batch in any case."
+            )
+        super().__init__(**arguments, **options)
+        vars(self).setdefault("seed", seed)
+        vars(self).setdefault("snapshot_every_n_steps", snapshot_every_n_steps)
+        given_seed = None if seed is None else int(seed)
+        self._adopt(PositionTracker(given_seed, int(snapshot_every_n_steps or 0)))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter()` run this epoch. A loaded state of the same epoch is kept."""
+        check_count("epoch", epoch, least=0)
+        self._headrace_tracker.name_epoch(int(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been delivered so far, whatever has been prefetched."""
+        tracker = self._headrace_tracker
+        return state.save(tracker.current(), self, tracker.seed_from(self.generator))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next `iter()` go on after the last batch that the state saw.
+
+        An empty state is a fresh start. Iterators that were made before are closed.
+        """
+        tracker = self._headrace_tracker
+        torchdata.refuse_its_state(state_dict)
+        if isinstance(state_dict, Mapping) and not state_dict:
+            position, seed = Position(), tracker.seed
+        else:
+            with saved_count(self, state_dict):
+                position = state.load(state_dict, self, tracker.given_seed)
+            seed = state_dict["seed"]
+            if tracker.given_seed is None and state_dict["rank"] != rank_and_world()[0]:
+                self._headrace.pitfalls.check_ranks(self)  # This rank takes another's seed.
+        self._close_iterators()
+        tracker.load(position, seed)
+        self._connect()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if run := vars(self).pop("_headrace_run", None):  # pickled by release 0.1.0
+            samplers = [*chain(torch_private.index_sampler(self)), self.sampler]
+            vars(self).setdefault("snapshot_every_n_steps", 1)
+            self._adopt(legacy.converted(run, samplers))
+
+    def _adopt(self, tracker: PositionTracker) -> None:
+        self._headrace_tracker, self._headrace_listener = tracker, Listener(tracker)
+        self._connect()
+
+    def _connect(self) -> None:
+        """This is repeated, since a sampler may be swapped and a framework imported at any time."""
+        self._headrace_listener.follow(self)
+        fabric.install()
+        lightning_trainer.install()
+
+    @classmethod
+    def _stateful_class(cls) -> type[StatefulDataLoader[Any]]:
+        return cls
+
+    def _count_shapes_batches(self) -> bool:
+        has_own_copies = keeps_state(self.dataset) or self.worker_init_fn is not None
+        return has_own_copies or isinstance(self.dataset, IterableDataset)
+
+    def _new_task_source(self) -> SavedPosition:
+        self._connect()
+        quirks = hugging_face.quirks_of(self.dataset)
+        return SavedPosition(self._headrace_tracker, quirks, self._headrace.pitfalls)
+
+
+def _report_count(reference: weakref.ref[DataLoader[Any]], count: AutoCount) -> None:
+    if (loader := reference()) is not None and isinstance(loader.num_workers, AutoCount):
+        loader.num_workers = count
+
+
+def _trial_routes(loader: DataLoader[Any]) -> Counter[Route]:
+    """Leaves the sampler and the generators alone, and the dataset too if workers load it."""
+    trial = DataLoader(
+        loader.dataset,
+        batch_size=None if loader.batch_sampler is None else _TRIAL_SAMPLES,
+        num_workers=min(1, int(loader.num_workers)),
+        collate_fn=loader.collate_fn,
+        timeout=loader.timeout,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),
+        **loader._headrace.options.changed(),
+    )
+    # Whatever goes wrong here is reported when the loader itself comes to it.
+    with trial, generators_kept(), suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        next(iter(trial))
+    return trial._headrace.tally.routes
+
+
+def enable_accelerate() -> None:
+    """Make `Accelerator.prepare`, `skip_first_batches` and the transformers `Trainer` use headrace.
+
+    A headrace loader keeps its options, and a stock one becomes a `headrace.DataLoader`. Call it
+    before preparing a loader. It holds for the whole process, and a second call does nothing.
+    """
+    accelerate.install(DataLoader, StatefulDataLoader)
+
+
+def _plan(loader: DataLoader[Any], own: _Own) -> LoaderPlan:
+    options, decoder = own.options, None
+    if options.decode not in (None, False):
+        # This imports torchvision, which takes seconds.
+        from headrace._decode_option import decoder_for
+
+        decoder = decoder_for(
+            loader, options, own.cache.store if own.cache else None, not own.tally.batches
+        )
+    return LoaderPlan.of(loader, options, decoder)
 
 
 _KEYWORDS = list(inspect.signature(DataLoader.__init__).parameters)[1:-1]

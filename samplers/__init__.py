@@ -1,4 +1,4 @@
-"""torch's samplers, and three that resume from a small state."""
+"""torch's samplers, and five that resume at once from a small state."""
 
 from torch.utils.data import (
     BatchSampler,
@@ -10,7 +10,9 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from ._budget import TokenBudgetBatchSampler
 from ._grouped import LengthGroupedBatchSampler
+from ._mixture import MixtureSampler
 from ._sharded import ShardedSampler
 from ._shuffle import ShuffleSampler
 
@@ -18,11 +20,13 @@ __all__ = [
     "BatchSampler",
     "DistributedSampler",
     "LengthGroupedBatchSampler",
+    "MixtureSampler",
     "RandomSampler",
     "Sampler",
     "SequentialSampler",
     "ShardedSampler",
     "ShuffleSampler",
     "SubsetRandomSampler",
+    "TokenBudgetBatchSampler",
     "WeightedRandomSampler",
 ]

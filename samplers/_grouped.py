@@ -1,19 +1,17 @@
-"""Batches of samples of similar length."""
+"""Batches of a fixed number of samples, which are of similar length."""
 
-import zlib
-from collections.abc import Iterator
-from itertools import groupby
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from ._checks import MAX_WORD, integer
-from ._permutation import Permutation, Words
-from ._resumable import ResumableSampler
+from ._batching import Batches, LengthBatchSampler, Order, as_lengths
+from ._checks import checksum, integer, word
+from ._permutation import Indices, Permutation
 from ._share import share_of
 
 
-class LengthGroupedBatchSampler(ResumableSampler[list[int]]):
+class LengthGroupedBatchSampler(LengthBatchSampler):
     """Shuffled batches that need little padding, for a loader's `batch_sampler`.
 
     The shuffled dataset is cut into windows. Each is sorted by length and cut into batches,
@@ -29,6 +27,8 @@ class LengthGroupedBatchSampler(ResumableSampler[list[int]]):
             Nothing is sharded unless `num_replicas` is given; `None` is the process group's.
     """
 
+    _SIZE_KEY = "batch_size"
+
     def __init__(
         self,
         lengths: ArrayLike,
@@ -41,64 +41,60 @@ class LengthGroupedBatchSampler(ResumableSampler[list[int]]):
         rank: int | None = None,
         even: bool = True,
     ) -> None:
-        self._lengths = _as_lengths(lengths)
-        self._batch_size = integer("batch_size", batch_size, 1)
-        self._window = integer("window", window, 1)
-        self._seed = integer("seed", seed, 0, MAX_WORD)
-        self._full, rest = divmod(len(self._lengths), self._batch_size)
+        self._lengths = as_lengths(lengths)
         settings = {
             "size": len(self._lengths),
-            "lengths_crc32": zlib.crc32(self._lengths.data),
-            "batch_size": self._batch_size,
-            "window": self._window,
-            "seed": self._seed,
+            "lengths_crc32": checksum(self._lengths),
+            "batch_size": integer("batch_size", batch_size, 1),
+            "window": integer("window", window, 1),
+            "seed": word("seed", seed),
             "drop_last": 1 if drop_last else 0,
         }
-        count = self._full + (1 if rest and not drop_last else 0)
+        count = _count(len(self._lengths), settings["batch_size"], drop_last)
         super().__init__(count, share_of(num_replicas, rank, drop_last, even), settings)
 
     @property
     def batch_size(self) -> int:
-        """As on torch's `BatchSampler`, where frameworks look for it."""
-        return self._batch_size
+        """Frameworks look for this, since torch's `BatchSampler` has it."""
+        return self._settings["batch_size"]
 
-    @property
-    def drop_last(self) -> bool:
-        """As on torch's `BatchSampler`."""
-        return self._share.drop_last
+    def _cut(self, order: Order, size: int, epoch: int) -> Batches:
+        key = self._settings["seed"], epoch
+        return _Windows(self._lengths, order, size, self._settings["window"], self.drop_last, key)
 
-    def _items(self, epoch: int, positions: range) -> Iterator[list[int]]:
-        order = Permutation(len(self._lengths), self._seed, epoch)
-        wrapped = (position % self._count for position in positions)
-        for number, run in groupby(wrapped, lambda position: position // self._window):
-            first = number * self._window
-            batches = self._batches(order, epoch, first)
-            for position in run:
-                if position < self._full:
-                    yield batches[position - first].tolist()
-                else:
-                    # The short batch is never sorted, or drop_last would always drop long samples.
-                    rest = range(self._full * self._batch_size, len(self._lengths))
-                    yield order.take(rest).tolist()
 
-    def _batches(self, order: Permutation, epoch: int, first: int) -> Words:
-        """The full batches of the window that starts at batch `first`, one to a row."""
-        count, size = min(self._window, self._full - first), self._batch_size
-        samples = order.take(range(first * size, (first + count) * size))
+@dataclass
+class _Windows:
+    """An epoch's batches. Only the window that is being read is sorted."""
+
+    lengths: Indices
+    order: Order
+    batch_size: int
+    window: int
+    drop_last: bool
+    key: tuple[int, int]
+    _sorted: tuple[int, Indices] | None = None  # a window's first position, and its batches
+
+    def __len__(self) -> int:
+        return _count(len(self.order), self.batch_size, self.drop_last)
+
+    def __getitem__(self, position: int) -> Indices:
+        full = len(self.order) // self.batch_size
+        if position == full:
+            # The short batch is never sorted, or drop_last would always drop long samples.
+            return self.order[full * self.batch_size :]
+        first = position - position % self.window
+        if self._sorted is None or self._sorted[0] != first:
+            self._sorted = first, self._sort(first, min(self.window, full - first))
+        return self._sorted[1][position - first, :]
+
+    def _sort(self, first: int, count: int) -> Indices:
+        """The `count` batches from position `first` on, one to a row."""
+        samples = self.order[first * self.batch_size : (first + count) * self.batch_size]
         # Only a stable sort orders ties in the same way on every NumPy version and CPU.
-        samples = samples[np.argsort(self._lengths[samples], kind="stable")]
-        rows = Permutation(count, self._seed, epoch, first).take(range(count))
-        return samples.reshape(count, size)[rows]
+        samples = samples[np.argsort(self.lengths[samples], kind="stable")]
+        return samples.reshape(count, self.batch_size)[Permutation(count, *self.key, first)[:]]
 
 
-def _as_lengths(lengths: ArrayLike) -> NDArray[np.int64]:
-    array = np.asarray(lengths)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise ValueError(
-            f"lengths must hold one integer for each sample, not {array.dtype} of shape "
-            f"{array.shape}; give durations in frames or milliseconds"
-        )
-    array = array.astype("<i8")  # a private copy, with the same checksum on every machine
-    if array.size and array.min() < 0:
-        raise ValueError(f"lengths cannot be negative, but one is {array.min()}")
-    return array
+def _count(samples: int, batch_size: int, drop_last: bool) -> int:
+    return samples // batch_size if drop_last else -(-samples // batch_size)

@@ -1,22 +1,32 @@
-"""Epochs, positions and state: what the three samplers share."""
+"""The base of our samplers, which keeps their epoch, position and state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch.utils.data import Sampler
 
-from ._checks import MAX_WORD, VERSION, integer, read_state
+from ._checks import read_state, word
 from ._share import Share
 
 T = TypeVar("T")
 
+# An epoch may be resumed with another size of batch. This lists each earlier size, with the number
+# of batches that were taken at it.
+Resizes = tuple[tuple[int, int], ...]
 
-@dataclass(slots=True)
-class _Cursor:
+
+@dataclass
+class Cursor:
+    """How far an iterator has come."""
+
     epoch: int
     position: int = 0  # in the order that all ranks share, so it holds for any number of them
+    resizes: Resizes = ()
+
+
+_Cursor = Cursor  # the name in pickles of release 0.1.0
 
 
 class ResumableSampler(Sampler[T], ABC):
@@ -26,12 +36,8 @@ class ResumableSampler(Sampler[T], ABC):
         self._count = count
         self._share = share
         self._settings = settings
-        self._cursor = _Cursor(0)  # the newest iterator's
-        self._loaded: _Cursor | None = None  # where iterators start, until one is advanced
-
-    @abstractmethod
-    def _items(self, epoch: int, positions: range) -> Iterator[T]:
-        """The items at `positions` of the epoch's order, which wrap around its end."""
+        self._cursor = Cursor(0)  # the newest iterator's
+        self._loaded: Cursor | None = None  # where iterators start, until one is advanced
 
     @property
     def epoch(self) -> int:
@@ -44,41 +50,47 @@ class ResumableSampler(Sampler[T], ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. Setting the current epoch again keeps a loaded position."""
-        epoch = integer("epoch", epoch, 0, MAX_WORD)
+        epoch = word("epoch", epoch)
         if epoch != self.epoch:
-            self._cursor, self._loaded = _Cursor(epoch), None
+            self._cursor, self._loaded = Cursor(epoch), None
 
-    def state_dict(self) -> dict[str, int]:
-        """What the newest iterator has yielded so far."""
-        return {
-            "version": VERSION,
-            **self._settings,
-            "epoch": self._cursor.epoch,
-            "position": min(self._cursor.position, self._count),
-        }
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position of the newest iterator, with the settings that it depends on."""
+        cursor = self._cursor
+        return {"version": 1, **self._settings, "epoch": cursor.epoch, "position": cursor.position}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Make the next pass continue from a state. One that does not fit raises `ValueError`."""
-        self._start_at(*read_state(state_dict, self._settings, self._count))
+        self._start_at(Cursor(*read_state(state_dict, self._settings, self._count)))
 
     def __len__(self) -> int:
         return len(self._share.positions(0, self._count))
 
     def __iter__(self) -> Iterator[T]:
-        self._cursor = _Cursor(self.epoch, self._loaded.position if self._loaded else 0)
+        self._cursor = replace(self._loaded) if self._loaded else Cursor(self.epoch)
         return self._run(self._cursor, self._loaded)
 
-    def _start_at(self, epoch: int, position: int) -> None:
-        self._cursor = self._loaded = _Cursor(epoch, position)
+    @abstractmethod
+    def _items(self, cursor: Cursor, positions: range) -> Iterator[T]:
+        """Yield the items at `positions`. Those past the end give every rank a last item."""
 
-    def _run(self, cursor: _Cursor, loaded: _Cursor | None) -> Iterator[T]:
+    def _count_for(self, cursor: Cursor) -> int:
+        """The number of items in the cursor's order."""
+        return self._count
+
+    def _start_at(self, cursor: Cursor) -> None:
+        self._cursor = self._loaded = cursor
+
+    def _run(self, cursor: Cursor, loaded: Cursor | None) -> Iterator[T]:
         # This waits for the first next(), because torch's loader drops an unused iterator.
         if self._loaded is loaded:
             self._loaded = None
-        positions = self._share.positions(cursor.position, self._count)
+        count = self._count_for(cursor)
+        positions = self._share.positions(cursor.position, count)
         if positions:
-            step = positions.step
-            for item in self._items(cursor.epoch, positions):
-                cursor.position += step
+            position, step = cursor.position, positions.step
+            for item in self._items(cursor, positions):
+                position += step
+                cursor.position = position if position < count else count
                 yield item
-        cursor.position = self._count
+        cursor.position = count

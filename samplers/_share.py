@@ -1,4 +1,4 @@
-"""Dealing an epoch's positions to ranks."""
+"""Deals an epoch's positions to ranks."""
 
 import os
 from dataclasses import dataclass
@@ -10,7 +10,11 @@ from ._checks import integer
 
 @dataclass(frozen=True)
 class Share:
-    """Ranks take positions in turn, so after any step they have used a prefix of the order."""
+    """One rank's part of an order that all ranks know.
+
+    Ranks take positions in turn, and a round is one position for each. So after any number of
+    rounds, the ranks together have used the start of the order and nothing else.
+    """
 
     num_replicas: int = 1
     rank: int = 0
@@ -18,7 +22,7 @@ class Share:
     even: bool = True
 
     def positions(self, start: int, count: int) -> range:
-        """This rank's positions from `start` on. Those past `count` are padding."""
+        """This rank's positions from `start` on. Any past `count` fill the last round."""
         if self.drop_last:
             count -= (count - start) % self.num_replicas
         elif self.even:
@@ -27,7 +31,7 @@ class Share:
 
 
 def share_of(num_replicas: int | None, rank: int | None, drop_last: bool, even: bool) -> Share:
-    """A checked share. What is `None` comes from the default process group."""
+    """Check the arguments, and take those that are `None` from the default process group."""
     grouped = dist.is_available() and dist.is_initialized()
     if num_replicas is None:
         # Guessing one rank here would silently give every process the whole dataset.

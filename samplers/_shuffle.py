@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sized
 
-from ._checks import MAX_WORD, integer, size_of
+from ._checks import integer, size_of, word
 from ._permutation import Permutation
-from ._resumable import ResumableSampler
+from ._resumable import Cursor, ResumableSampler
 from ._share import Share
 
 
@@ -18,13 +18,13 @@ class ShuffleSampler(ResumableSampler[int]):
 
     def __init__(self, dataset: Sized | int, *, seed: int = 0) -> None:
         size = size_of(dataset)
-        self._seed = integer("seed", seed, 0, MAX_WORD)
+        self._seed = word("seed", seed)
         # The settings are ShardedSampler's, so that a run can move between one rank and many.
         super().__init__(size, Share(), {"size": size, "seed": self._seed, "shuffle": 1})
 
     def seek(self, position: int) -> None:
         """Make the next pass of this epoch skip its first `position` indices."""
-        self._start_at(self.epoch, integer("position", position, 0, self._count))
+        self._start_at(Cursor(self.epoch, integer("position", position, 0, self._count)))
 
-    def _items(self, epoch: int, positions: range) -> Iterator[int]:
-        return Permutation(self._count, self._seed, epoch).stream(positions)
+    def _items(self, cursor: Cursor, positions: range) -> Iterator[int]:
+        return Permutation(self._count, self._seed, cursor.epoch).stream(positions)

@@ -1,5 +1,30 @@
+import multiprocessing
+
 import pytest
+import torch
 from hypothesis.internal.conjecture import providers
+from simulated_cuda import simulate
+
+
+def pytest_configure(config):
+    # Most tests give their workers closures, which need a fork. Python 3.14 has another default.
+    multiprocessing.set_start_method("fork", force=True)
+    config.addinivalue_line("markers", "cuda(devices): runs on real GPUs, or else simulated ones")
+
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """The simulation's records, in a test that needs CUDA on a machine without it."""
+    mark = request.node.get_closest_marker("cuda")
+    if mark and not torch.cuda.is_available():
+        with simulate() as machine:
+            yield machine
+        return
+    if mark and mark.kwargs["devices"] is None:
+        pytest.skip("reads the simulated device's records, and this machine has a real one")
+    if mark and mark.kwargs["devices"] > torch.cuda.device_count():
+        pytest.skip("needs more GPUs than this machine has")
+    yield None
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torchvision.io import ImageReadMode, decode_image
 
-from benchmarks.datasets import MEAN, STD
+from benchmarks.images import MEAN, STD
 from benchmarks.spec import Job, Settings
 
 # Trials decide how many workers are too many.

@@ -8,7 +8,7 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 from torchvision.datasets import ImageFolder
 
-from benchmarks.datasets import MEAN, SIZE, STD
+from benchmarks.images import MEAN, STD
 from benchmarks.spec import Job
 
 
@@ -27,7 +27,8 @@ class Epochs:
 def reader_pipeline(job: Job, folder: ImageFolder, num_threads: int, **decoder: Any) -> Epochs:
     gpu = job.device == "cuda"
     if gpu:
-        decoder.update(device="mixed", jpeg_fancy_upsampling=True)
+        # As in NVIDIA's ImageNet scripts, so that a large image causes no allocation in mid-run.
+        decoder.update(device="mixed", preallocate_width_hint=5980, preallocate_height_hint=6430)
     pipeline = Pipeline(job.batch_size, num_threads, device_id=0 if gpu else None, seed=0)
     with pipeline:
         jpegs, labels = fn.readers.file(
@@ -44,7 +45,7 @@ def reader_pipeline(job: Job, folder: ImageFolder, num_threads: int, **decoder: 
             **decoder,
         )
         images = fn.crop_mirror_normalize(
-            fn.resize(windows, size=[SIZE, SIZE]),
+            fn.resize(windows, size=[job.side, job.side]),
             mirror=fn.random.coin_flip(),
             mean=[255 * value for value in MEAN],
             std=[255 * value for value in STD],

@@ -1,6 +1,7 @@
 """headrace, given the dataset and arguments that torch is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import headrace
@@ -22,8 +23,19 @@ def staged(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
     return stock(job, dataset, **settings)
 
 
+class AlwaysFirst:
+    """A new loader for each epoch, so that each pays for filling a cache, and for removing it."""
+
+    def __init__(self, job: Job, dataset: Any, **settings: Any) -> None:
+        self.build = partial(stock, job, dataset, **settings)
+
+    def __iter__(self) -> Iterator[Any]:
+        with self.build() as loader:
+            yield from loader
+
+
 def _arguments(job: Job, settings: Settings) -> dict[str, Any]:
     arguments = torch_arguments(job, settings)
-    if settings.get("decode") and job.device == "cuda":
+    if job.device == "cuda" and (settings.get("decode") or settings.get("device")):
         arguments.update(device="cuda", pin_memory=False)
     return arguments

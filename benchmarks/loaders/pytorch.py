@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from benchmarks.datasets import MEAN, STD, Step, recipe
+from benchmarks.images import MEAN, STD, Step, steps
 from benchmarks.loaders.common import normalised, read_tensor, torch_arguments
 from benchmarks.spec import Job
 
@@ -20,7 +20,7 @@ def stock(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
 
 def tensor_images(job: Job, folder: ImageFolder, normalise: str, **settings: Any) -> Iterable[Any]:
     """torchvision's advice for speed: decode to a tensor, and stay in uint8 as long as possible."""
-    before, after = recipe(job.recipe, v2)
+    before, after = steps(job, v2)
     folder.loader = read_tensor
     if normalise == "batch":
         folder.transform = v2.Compose(before)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import spdl.io
@@ -12,7 +13,7 @@ from torch.utils.data import RandomSampler
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from benchmarks.datasets import SIZE, recipe
+from benchmarks.images import steps
 from benchmarks.loaders.common import normalised, read_tensor
 from benchmarks.spec import Job
 
@@ -32,9 +33,9 @@ def thread_pipeline(job: Job, folder: ImageFolder, decoder: str, num_threads: in
     # The pipeline's threads are the parallelism; OpenMP's would fight them for the cores.
     torch.set_num_threads(1)
     if decoder == "ffmpeg":
-        folder.loader, folder.transform = _crop_with_ffmpeg, None
+        folder.loader, folder.transform = partial(_crop_with_ffmpeg, job.side), None
     else:
-        folder.loader, folder.transform = read_tensor, v2.Compose(recipe(job.recipe, v2)[0])
+        folder.loader, folder.transform = read_tensor, v2.Compose(steps(job, v2)[0])
 
     def collate(samples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor, torch.Tensor]:
         images, labels = zip(*samples, strict=True)
@@ -56,11 +57,11 @@ def thread_pipeline(job: Job, folder: ImageFolder, decoder: str, num_threads: in
     return Epochs(pipeline)
 
 
-def _crop_with_ffmpeg(path: str) -> torch.Tensor:
+def _crop_with_ffmpeg(side: int, path: str) -> torch.Tensor:
     packets = spdl.io.demux_image(path)
     outline = torch.empty(0, packets.codec.height, packets.codec.width)
     top, left, height, width = v2.RandomResizedCrop.get_params(outline, (0.08, 1), (3 / 4, 4 / 3))
-    filters = [f"crop={width}:{height}:{left}:{top}", f"scale={SIZE}:{SIZE}:flags=bilinear"]
+    filters = [f"crop={width}:{height}:{left}:{top}", f"scale={side}:{side}:flags=bilinear"]
     if random.random() < 0.5:
         filters.append("hflip")
     frames = spdl.io.decode_packets(packets, ",".join([*filters, "format=pix_fmts=rgb24"]))

@@ -1,19 +1,20 @@
 """turboloader's fused C++ path, which reads a tar archive and sizes its own thread pool."""
 
 import itertools
+import tarfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import turboloader
 from torchvision.datasets import ImageFolder
 
-from benchmarks.datasets import SIZE
 from benchmarks.spec import Job
 
 
 class Epochs:
-    def __init__(self, loader: turboloader.DataLoader, device: str) -> None:
+    def __init__(self, loader: Any, device: str) -> None:
         self.loader = loader
         self.device = device
         self.numbers = itertools.count()
@@ -28,17 +29,41 @@ class Epochs:
         self.loader.close()
 
 
-def tar_loader(job: Job, folder: ImageFolder, pin_memory: bool) -> Epochs:
-    """With `pin_memory` it fills a ring of reused buffers, whether or not there is a GPU."""
+def prepare(job: Job) -> None:
+    """Packs the folder into a tar archive beside it."""
+    if not _beside(job, ".tar").exists():
+        with tarfile.open(_beside(job, ".tar"), "w") as archive:
+            for path in sorted(job.folder.rglob("*.jpg")):
+                archive.add(path, f"{path.parent.name}.jpg")
+
+
+def tar_loader(job: Job, folder: ImageFolder, **settings: Any) -> Epochs:
+    """With `pin_memory` it fills a ring of reused buffers, whether or not there is a GPU.
+
+    It has no centre crop, so for evaluation it squeezes the whole image into the square.
+    """
     loader = turboloader.DataLoader(
-        f"{folder.root}.tar",
+        str(_beside(job, ".tar")),
         batch_size=job.batch_size,
         shuffle=True,
-        image_size=SIZE,
+        image_size=job.side,
         output_format="pytorch",
         transform=turboloader.ImageNetNormalize(),
-        train_aug=True,
+        train_aug=job.recipe == "crop",
         antialias=True,
-        pin_memory=pin_memory,
+        **settings,
     )
     return Epochs(loader, job.device)
+
+
+def converted(job: Job, folder: ImageFolder, stored_side: int) -> Epochs:
+    """Crops from a file of images that were shrunk to one square size, so its pixels differ."""
+    table = _beside(job, f"-{stored_side}.tbl")
+    if not table.exists():
+        turboloader.preprocess_to_tbl(str(_beside(job, ".tar")), table, stored_side)
+    options = {"train_aug": True, "hflip_prob": 0.5, "image_size": job.side}
+    return Epochs(turboloader.TblRawImageLoader(table, job.batch_size, **options), job.device)
+
+
+def _beside(job: Job, ending: str) -> Path:
+    return Path(f"{job.folder}{ending}")

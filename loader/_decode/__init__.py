@@ -1,1 +1,1 @@
-"""The decode stage: a torchvision transform as a plan, and DALI to carry it out."""
+"""Puts off the work on each image, and then does it for the whole batch."""

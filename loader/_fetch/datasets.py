@@ -7,6 +7,9 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, IterDataPipe, MapDataPipe, Subset
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
+from headrace._core.own_calls import own_calls
+from headrace._core.snapshots import SavedState
+
 
 class AsyncStream(IterableDataset[Any]):
     """Makes torch's constructor take an object that has only `__aiter__` for a stream."""
@@ -47,6 +50,27 @@ def fetches_batches(dataset: Any) -> bool:
     if type(dataset) is Subset:
         return fetches_batches(dataset.dataset)
     return bool(getattr(dataset, "__getitems__", None))
+
+
+def with_set_epoch(dataset: Any) -> list[Any]:
+    """The dataset if it has `set_epoch`, or else those inside torch's wrappers that do."""
+    if hasattr(dataset, "set_epoch"):
+        return [dataset]
+    if isinstance(dataset, Subset):
+        return with_set_epoch(dataset.dataset)
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else ()
+    return [found for part in parts for found in with_set_epoch(part)]
+
+
+def enter_epoch(dataset: Any, epoch: int | None, saved: SavedState | None) -> None:
+    """Give a map-style dataset its epoch and its state, in the order in which it had them."""
+    with own_calls():
+        if saved and not saved.batches:
+            dataset.load_state_dict(saved.thaw()[0])
+        for part in with_set_epoch(dataset) if epoch is not None else ():
+            part.set_epoch(epoch)
+        if saved and saved.batches:
+            dataset.load_state_dict(saved.thaw()[0])
 
 
 def shard_pipe(dataset: Any, count: int, number: int) -> None:

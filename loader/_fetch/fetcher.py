@@ -3,19 +3,20 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from time import perf_counter, thread_time
 from typing import Any
 
-from headrace import _scope, _seeds
-from headrace._errors import settle
-from headrace._fetch import table
+from headrace._core import context, keys, seeds
+from headrace._core.context import BatchContext
+from headrace._core.errors import settle
+from headrace._core.messages import Begin, Failure, Progress, Result, Task, add_note, show
+from headrace._core.scoped import call_with
+from headrace._core.stopwatch import COLLATE, DECODE, FETCH, OTHER, Stopwatch
+from headrace._fetch import stacking, table
+from headrace._fetch.config import WorkerConfig
 from headrace._fetch.datasets import seed_pipe
 from headrace._fetch.indexed import Indexed
-from headrace._fetch.recipe import Recipe
 from headrace._fetch.samples import Pending, SampleLoader
 from headrace._fetch.streamed import Streamed
-from headrace._messages import Begin, Failure, Progress, Result, Task, add_note, show
-from headrace._scope import Draft
 from headrace.collate._memory import Allocator, allocator
 
 Reader = Indexed | Streamed
@@ -30,29 +31,33 @@ class Fetcher:
     _reader: Reader | None = None
     _begin: Begin
 
-    def __init__(self, recipe: Recipe, allocate: Allocator | None = None) -> None:
-        self._recipe = recipe
+    def __init__(
+        self, config: WorkerConfig, watch: Stopwatch, allocate: Allocator | None = None
+    ) -> None:
+        self._config = config
         self._allocate = allocate
-        self._loader = SampleLoader(recipe)
-        self._is_table = table.is_table(recipe)
+        self._loader = SampleLoader(config)
+        self._is_table = table.is_table(config)
         # Whether it pays to start a task before the previous one has finished.
         self.overlaps = self._loader.lanes is not None
-        shares_generators = recipe.threaded or self.overlaps
-        self._private = recipe.positional or shares_generators
-        # Seeding from a background thread would disturb whoever else is drawing.
-        self._reseeds = recipe.positional and not (shares_generators and recipe.num_workers)
+        self._threaded = config.threaded or self.overlaps
+        self._watch = watch
+        # A worker whose tasks overlap calls `begin` and `start` on a second thread.
+        self.intake_watch = Stopwatch() if self.overlaps and config.num_workers else watch
 
     def begin(self, begin: Begin) -> None:
         self._begin = begin
+        # Seeding from a background thread would disturb whoever else is drawing.
+        self._reseeds = begin.seeded and not (self._threaded and self._config.num_workers)
         if self._reader:
             self._reader.close()
         if self._reseeds:
-            _seeds.seed_generators(begin.key)
-        seed_pipe(self._recipe.dataset, begin.pipe_seed)
-        if self._recipe.streaming:
-            self._reader = Streamed(self._recipe, self._loader, begin)
+            seeds.seed_generators(begin.key)
+        seed_pipe(self._config.dataset, begin.pipe_seed)
+        if self._config.streaming:
+            self._reader = Streamed(self._config, self._loader, begin)
         else:
-            self._reader = Indexed(self._recipe, self._loader)
+            self._reader = Indexed(self._config, self._loader, begin)
 
     def start(self, task: Task) -> Callable[[], Result]:
         reader = self._reader
@@ -66,93 +71,109 @@ class Fetcher:
 
     def join(self, deadline: float) -> None:
         self._loader.join(deadline)
-        if self._recipe.decoding:
-            self._recipe.decoding.close()
+        if self._config.decoder:
+            self._config.decoder.close()
 
-    def _draft(self, number: int) -> Draft:
+    def _new_batch(self, number: int) -> BatchContext:
         key = self._begin.key
         if self._reseeds:
-            _seeds.seed_generators((*key, number))
-        return Draft(key, number, self._private, self._recipe.decoding)
+            seeds.seed_generators(keys.batch(key, number))
+        seeded, decoder = self._begin.seeded, self._config.decoder
+        return BatchContext(key, number, seeded=seeded, threaded=self._threaded, decoder=decoder)
 
     def _start(self, reader: Reader, number: int, indices: Any) -> Callable[[], Result]:
-        try:
-            if isinstance(reader, Indexed):
-                draft = self._draft(number)
-                return partial(self._finish, reader, draft, reader.start(draft, indices), None)
-            if reader.batches < self._begin.progress.batches:
-                self._replay(reader, indices)
-            draft = self._draft(reader.batches)
-            began, cpu = perf_counter(), thread_time()
-            pending = reader.start(draft, indices)
-            draft.seconds, draft.cpu_seconds = perf_counter() - began, thread_time() - cpu
-            if pending is None:
-                return partial(Result, ended=True, progress=reader.progress)
-            return partial(self._finish, reader, draft, pending, reader.progress)
-        except Exception as error:
-            return partial(Result, error=error, progress=reader.progress)
+        if isinstance(reader, Indexed):
+            step = _caught(partial(self._start_indexed, reader, number, indices))
+            if self._begin.progress is None:
+                return step
+            return lambda: _with_progress(step(), partial(reader.progress, number))
+        step = _caught(partial(self._start_streamed, reader, indices))
+        # The stream may be read further before this batch is finished, so its state is taken now.
+        report = _with_progress(Result(), reader.progress)
+        if report.error:
+            return lambda: report
+        return lambda: step()._replace(progress=report.progress) if report.progress else step()
 
-    def _replay(self, reader: Streamed, indices: Any) -> None:
-        """Read again, with the same draws, what was delivered before the state was saved."""
-        saved = self._begin.progress
+    def _start_indexed(self, reader: Indexed, number: int, indices: Any) -> Callable[[], Result]:
+        batch = self._new_batch(number)
+        return partial(self._finish, reader, batch, reader.start(batch, indices))
+
+    def _start_streamed(self, reader: Streamed, indices: Any) -> Callable[[], Result]:
+        self.intake_watch.enter(FETCH)
+        if (target := self._begin.progress) and reader.batches < target.batches:
+            self._replay(reader, target, indices)
+        batch = self._new_batch(reader.batches)
+        pending = reader.start(batch, indices)
+        if pending is None:
+            return partial(Result, ended=True)
+        return partial(self._finish, reader, batch, pending)
+
+    def _replay(self, reader: Streamed, target: Progress, indices: Any) -> None:
+        """Read again, with the same draws, what was delivered after the stream's last state."""
         self._begin = self._begin._replace(progress=Progress())
-        for number in range(saved.batches):
+        for number in range(reader.batches, target.batches):
             with suppress(Exception):  # an error was delivered too
-                reader.start(self._draft(number), indices)
-        if (reached := reader.progress) and reached.samples != saved.samples:
+                reader.start(self._new_batch(number), indices)
+        if reader.samples != target.samples:
             raise RuntimeError(
-                f"cannot resume the stream: the state was saved after {saved.samples} samples, "
-                f"and reading it again gave {reached.samples}"
+                f"cannot resume the stream: the state was saved after {target.samples} samples, "
+                f"and reading it again gave {reader.samples}"
             )
 
     def _gather(self, reader: Reader, task: Task) -> Result:
-        began = perf_counter()
-        batch = table.gather(self._recipe.dataset, task.indices, self._allocate)
-        if batch is None:
+        self._watch.enter(FETCH)
+        rows = table.gather(self._config.dataset, task.indices, self._allocate)
+        if rows is None:
             return self._start(reader, task.number, table.as_list(task.indices))()
-        seconds = perf_counter() - began
-        return Result(batch, len(task.indices), (seconds, seconds, 0.0, 0.0, 0.0))
+        return Result(rows, len(task.indices))
 
-    def _finish(
-        self, reader: Reader, draft: Draft, pending: Pending, progress: Progress | None
-    ) -> Result:
-        recipe = self._recipe
+    def _finish(self, reader: Reader, batch: BatchContext, pending: Pending) -> Result:
+        config, watch = self._config, self._watch
         tolerated: Sequence[Failure] = ()
         try:
-            began, cpu = perf_counter(), thread_time()
+            watch.enter(FETCH)
             samples = pending()
-            if draft.has_losses:
-                samples, draft.indices, tolerated = settle(
-                    samples, draft.indices, recipe.on_error, partial(reader.substitute, draft)
+            if batch.has_losses:
+                samples, batch.indices, tolerated = settle(
+                    samples, batch.indices, config.on_error, partial(reader.substitute, batch)
                 )
                 if not samples:
-                    return Result(tolerated=tolerated, progress=progress)
-            loaded = perf_counter()
-            draft.seconds += loaded - began
-            draft.cpu_seconds += thread_time() - cpu
-            batch, size, undecodable = self._collate(draft, samples)
+                    return Result(tolerated=tolerated)
+            batch.itemise(watch, watch.enter(DECODE if config.decoder else COLLATE))
+            result = call_with(allocator, self._allocate, self._collate, batch, samples)
         except Exception as error:
-            if isinstance(error, StopIteration) and recipe.streaming:  # from `collate_fn`
-                return Result(ended=True, progress=progress)
-            return Result(error=error, progress=progress)
-        fetch, fetch_cpu, transform, decode = draft.times()
-        rest = perf_counter() - loaded
-        collate, decode = (0.0, decode + rest) if recipe.decoding else (rest, decode)
-        times = fetch, fetch_cpu, transform, collate, decode
-        return Result(batch, size, times, (*tolerated, *undecodable), progress)
+            if isinstance(error, StopIteration) and config.streaming:  # from `collate_fn`
+                return Result(ended=True)
+            return Result(error=error)
+        watch.enter(OTHER)
+        if not self._threaded:  # Letting go of the GIL would cost a thread its turn.
+            watch.count_queueing()
+        return result._replace(tolerated=(*tolerated, *result.tolerated)) if tolerated else result
 
-    def _collate(self, draft: Draft, samples: Any) -> tuple[Any, int, Sequence[Failure]]:
-        recipe = self._recipe
-        _scope.current.set(None)
-        token = allocator.set(self._allocate)
+    def _collate(self, batch: BatchContext, samples: Any) -> Result:
+        config = self._config
+        context.current.set(None)
+        if config.decoder:
+            return config.decoder.collate(batch, samples)
+        size = len(samples) if type(samples) is list else len(batch.indices)
+        collate = stacking.faster(config.collate_fn)
         try:
-            if recipe.decoding:
-                return recipe.decoding.finish(draft, samples)
-            size = len(samples) if type(samples) is list else len(draft.indices)
-            try:
-                return recipe.collate_fn(samples if recipe.batched else samples[0]), size, ()
-            except Exception as error:
-                add_note(error, f"While collating samples {show(list(draft.indices[:size]))}.")
-                raise
-        finally:
-            allocator.reset(token)
+            return Result(collate(samples if config.batched else samples[0]), size)
+        except Exception as error:
+            add_note(error, f"While collating samples {show(list(batch.indices[:size]))}.")
+            raise
+
+
+def _caught(start: Callable[[], Callable[[], Result]]) -> Callable[[], Result]:
+    """An error in starting a task waits for that task's turn."""
+    try:
+        return start()
+    except Exception as error:
+        return partial(Result, error=error)
+
+
+def _with_progress(result: Result, progress: Callable[[], Progress | None]) -> Result:
+    try:
+        return result._replace(progress=progress())
+    except Exception as error:  # from the dataset's `state_dict`
+        return Result(error=error)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from headrace._lifetime import join_thread
+from headrace._core.lifetime import join_thread
+from headrace._core.machine import cuda_setter
 
 
 class Gather:
@@ -45,7 +46,9 @@ class ThreadLanes:
         for slot in range(count):
             self._work.put((gather, slot))
         for _ in range(min(count, self._width - len(self._threads))):
-            thread = threading.Thread(target=self._lane, name="headrace-lane", daemon=True)
+            thread = threading.Thread(
+                target=self._lane, args=(cuda_setter(),), name="headrace-lane", daemon=True
+            )
             thread.start()
             self._threads.append(thread)
 
@@ -59,8 +62,10 @@ class ThreadLanes:
     def join(self, deadline: float) -> None:
         for thread in self._threads:
             join_thread(thread, deadline)
+        self._threads = []  # Collecting a thread runs Python code, which could swallow a Ctrl-C.
 
-    def _lane(self) -> None:
+    def _lane(self, set_cuda: Callable[[], None]) -> None:
+        set_cuda()
         while (work := self._work.get()) is not None and not self._stopped:
             gather, slot = work
             try:

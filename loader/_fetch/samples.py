@@ -6,61 +6,65 @@ from concurrent.futures import Future
 from time import perf_counter, thread_time
 from typing import Any
 
-from headrace import _scope
-from headrace._errors import Lost
+from headrace._core import context
+from headrace._core.context import BatchContext, SampleContext
+from headrace._core.errors import FailedSample
+from headrace._fetch.config import WorkerConfig
 from headrace._fetch.datasets import is_async
 from headrace._fetch.lanes import Gather, ThreadLanes
-from headrace._fetch.recipe import Recipe
 from headrace._fetch.tasks import StreamReader, TaskLanes
-from headrace._scope import Draft, Scope
 
-# Waits for a batch's samples. One that failed stands there as a `Lost`.
+# Waits for a batch's samples. One that failed stands there as a `FailedSample`.
 Pending = Callable[[], list[Any]]
 
 
 class SampleLoader:
     """Gets `source[key]` for each key of a batch, and runs the loader's transforms on it."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._transform = recipe.transform
-        self._wrap = recipe.decoding.wrap if recipe.decoding else None
+    def __init__(self, config: WorkerConfig) -> None:
+        self._transform = config.transform
+        self._wrap = config.decoder.prepare if config.decoder else None
         self.prepares = self._transform is not None or self._wrap is not None
-        self._tolerant = recipe.on_error != "raise"
+        self._tolerant = config.on_error != "raise"
         self.lanes: ThreadLanes | TaskLanes | None = None
-        if is_async(recipe.dataset):
-            self.lanes = TaskLanes(recipe.concurrency, recipe.event_loop)
-        elif recipe.concurrency > 1:
-            self.lanes = ThreadLanes(recipe.concurrency)
+        if is_async(config.dataset):
+            self.lanes = TaskLanes(config.concurrency, config.event_loop)
+        elif config.concurrency > 1:
+            self.lanes = ThreadLanes(config.concurrency)
         self._waiting: set[Future[list[Any]]] = set()
+        self._cpu_counted = 0.0
         self._stopped = False
 
-    def start(self, draft: Draft, source: Any, keys: Sequence[Any]) -> Pending:
+    def start(self, batch: BatchContext, source: Any, keys: Sequence[Any]) -> Pending:
         """Lanes start at once. Without them, the work happens when the result is called."""
         if self.lanes is None:
-            return lambda: self._in_turn(draft, source, keys)
-        scopes = [Scope(draft, slot) for slot in range(len(keys))]
+            return lambda: self._in_turn(batch, source, keys)
+        places = [SampleContext(batch, slot) for slot in range(len(keys))]
         if isinstance(self.lanes, ThreadLanes):
             return self.gather(
-                self.lanes, lambda n: self._timed(scopes[n], source, keys[n]), len(keys)
+                self.lanes, lambda n: self._timed(places[n], source, keys[n]), len(keys)
             )
-        awaited = self.gather(self.lanes, lambda n: _await(scopes[n], source, keys[n]), len(keys))
+        awaited = self.gather(
+            self.lanes, lambda n: self._await(places[n], source, keys[n]), len(keys)
+        )
         if not self.prepares:
             return awaited
         # Transforms compute, so they run here and not on the event loop.
-        return lambda: list(map(self.prepare, scopes, awaited()))
+        return lambda: list(map(self.prepare, places, awaited()))
 
-    def prepare(self, scope: Scope, sample: Any) -> Any:
-        if not self.prepares or isinstance(sample, Lost):
+    def prepare(self, place: SampleContext, sample: Any) -> Any:
+        if not self.prepares or isinstance(sample, FailedSample):
             return sample
-        _scope.current.set(scope)
+        context.current.set(place)
+        place.begin()
         try:
             if self._transform is not None:
-                began = perf_counter()
-                sample = self._transform(scope.index, sample)
-                scope.draft.transform_seconds.append(perf_counter() - began)
+                began, cpu = perf_counter(), thread_time()
+                sample = self._transform(place.index, sample)
+                place.batch.transform_seconds.append((perf_counter() - began, thread_time() - cpu))
             return self._wrap(sample) if self._wrap else sample
         except Exception as error:
-            return scope.draft.lose(error)
+            return place.batch.lose(error)
 
     def gather(
         self, lanes: ThreadLanes | TaskLanes | StreamReader, load: Callable[[int], Any], count: int
@@ -85,38 +89,44 @@ class SampleLoader:
         if self.lanes:
             self.lanes.join(deadline)
 
-    def _in_turn(self, draft: Draft, source: Any, keys: Sequence[Any]) -> list[Any]:
+    def _in_turn(self, batch: BatchContext, source: Any, keys: Sequence[Any]) -> list[Any]:
         samples: list[Any] = []
-        scope = Scope(draft, 0, samples)
-        _scope.current.set(scope)
+        place = SampleContext(batch, 0, samples)
+        context.current.set(place)
         remaining = iter(keys)
         # As in torch, nothing is loaded after a failure that will fail the batch.
-        while len(samples) < len(keys) and (self._tolerant or not draft.has_losses):
+        while len(samples) < len(keys) and (self._tolerant or not batch.has_losses):
             try:
                 if self.prepares:
-                    samples.append(self.prepare(scope, source[next(remaining)]))
+                    place.begin()
+                    samples.append(self.prepare(place, source[next(remaining)]))
                     continue
                 for key in remaining:
                     samples.append(source[key])
             except Exception as error:
-                samples.append(draft.lose(error))
+                samples.append(batch.lose(error))
         return samples
 
-    def _timed(self, scope: Scope, source: Any, key: Any) -> Any:
-        _scope.current.set(scope)
+    def _timed(self, place: SampleContext, source: Any, key: Any) -> Any:
+        context.current.set(place)
         began, cpu = perf_counter(), thread_time()
         try:
-            sample = self.prepare(scope, source[key])
+            sample = self.prepare(place, source[key])
         except Exception as error:
-            sample = scope.draft.lose(error)
-        scope.draft.lane_seconds.append((perf_counter() - began, thread_time() - cpu))
+            sample = place.batch.lose(error)
+        place.batch.lane_seconds.append((perf_counter() - began, thread_time() - cpu))
         return sample
 
-
-async def _await(scope: Scope, source: Any, key: Any) -> Any:
-    _scope.current.set(scope)
-    try:
-        sample = source[key]
-        return await sample if inspect.isawaitable(sample) else sample
-    except Exception as error:
-        return scope.draft.lose(error)
+    async def _await(self, place: SampleContext, source: Any, key: Any) -> Any:
+        context.current.set(place)
+        began = thread_time()
+        try:
+            sample = source[key]
+            if inspect.isawaitable(sample):
+                sample = await sample
+        except Exception as error:
+            sample = place.batch.lose(error)
+        # Tasks share a thread, so each counts only the CPU time that no other has counted.
+        began, self._cpu_counted = max(began, self._cpu_counted), thread_time()
+        place.batch.lane_seconds.append((0.0, self._cpu_counted - began))
+        return sample

@@ -1,27 +1,111 @@
-"""Makes `default_collate` in a worker process stack straight into the batch's buffer."""
+"""Faster rules for `default_collate`, which give the same batches as torch's own."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
 
-from headrace import _torch
+from headrace._core import torch_private
 from headrace.collate._memory import empty, is_dense
+
+# Joining arrays copies them twice. For larger ones, that costs more than a tensor for each.
+_MOST_ARRAY_BYTES = 16 * 1024
+# Torch takes scalars of these types unchanged. It refuses or rounds some of the others.
+_EXACT_SCALARS = frozenset(
+    np.dtype(name).type
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+)
+_traits = attrgetter("__class__", "dtype", "shape", "strides")
+
+
+def faster(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """An equivalent of `collate_fn`. It changes nothing for other code in the process."""
+    return _collate if collate_fn is default_collate else collate_fn
 
 
 def redirect() -> None:
-    """For a worker process. Torch's rule there would create a file in /dev/shm for each tensor."""
-    if _torch.collate_rules.get(torch.Tensor) is _torch.stock_tensor_rule:
-        _torch.collate_rules[torch.Tensor] = _stack
+    """In a worker process, make every `default_collate` stack straight into the batch's buffer.
+
+    Torch's rule for tensors would create a file in /dev/shm for each one there.
+    """
+    torch_private.collate_rules.update(_rules())
+    if torch_private.collate_rules.get(torch.Tensor) is torch_private.stock_tensor_rule:
+        torch_private.collate_rules[torch.Tensor] = _stack_tensors
 
 
 def stacks_as_torch_does() -> bool:
-    return _torch.collate_rules.get(torch.Tensor) in (_torch.stock_tensor_rule, _stack)
+    """Whether the user has left the rule for tensors alone."""
+    rule = torch_private.collate_rules.get(torch.Tensor)
+    return rule is torch_private.stock_tensor_rule or rule is _stack_tensors
 
 
-def _stack(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
+def _collate(samples: Sequence[Any]) -> Any:
+    return torch_private.collate_by_rules(samples, collate_fn_map=_rules())
+
+
+def _rules() -> dict[Any, Callable[..., Any]]:
+    """The rules of `default_collate`, with ours for NumPy wherever the user has not set one."""
+    rules = torch_private.collate_rules.copy()
+    for kind, rule in rules.items():
+        if rule is torch_private.stock_array_rule:
+            rules[kind] = _stack_arrays
+        elif rule is torch_private.stock_scalar_rule:
+            rules[kind] = _stack_scalars
+    return rules
+
+
+def _stack_tensors(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
     first = batch[0]
     if not (first.is_cpu and is_dense(first)):
-        return _torch.stock_tensor_rule(batch, collate_fn_map=collate_fn_map)
-    # The first sample's dtype, as in torch's workers.
+        return torch_private.stock_tensor_rule(batch, collate_fn_map=collate_fn_map)
+    # The batch takes the first sample's dtype, as in torch's workers.
     return torch.stack(tuple(batch), out=empty((len(batch), *first.shape), first.dtype))
+
+
+def _stack_arrays(batch: Sequence[NDArray[Any]], *, collate_fn_map: Any = None) -> Any:
+    """Copy arrays that are alike into one tensor, where torch would first make one for each."""
+    first = batch[0]
+    tensor_rule = (collate_fn_map or {}).get(torch.Tensor)
+    if _are_alike(batch) and tensor_rule in (torch_private.stock_tensor_rule, _stack_tensors):
+        sample = torch.as_tensor(first)  # If torch refuses one of them, it refuses this one.
+        if type(sample) is torch.Tensor and sample.is_cpu:  # A fake tensor has no memory.
+            out = empty((len(batch), *first.shape), sample.dtype)
+            # For short rows this is several times as fast as any of NumPy's ways to stack.
+            rows: Iterable[Any] = (
+                batch if first.flags.c_contiguous else map(np.ndarray.tobytes, batch)
+            )
+            ctypes.memmove(out.data_ptr(), b"".join(rows), out.nbytes)
+            return out
+    return torch_private.stock_array_rule(batch, collate_fn_map=collate_fn_map)
+
+
+def _stack_scalars(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    kind = type(batch[0])
+    if kind in _EXACT_SCALARS and set(map(type, batch)) == {kind}:
+        values = np.fromiter(batch, kind, len(batch))
+        # Torch passes each through a Python float, which can change the bits of a NaN.
+        if not (kind is np.float32 and np.isnan(values).any()):
+            return torch.tensor(values)
+    return torch_private.stock_scalar_rule(batch, collate_fn_map=collate_fn_map)
+
+
+def _are_alike(batch: Sequence[NDArray[Any]]) -> bool:
+    """Whether these are small numeric arrays of one layout, which torch stacks contiguously."""
+    first = batch[0]
+    if not (
+        type(first) in (np.ndarray, np.memmap)
+        and first.dtype.kind in "biufc"
+        and 0 < first.nbytes <= _MOST_ARRAY_BYTES
+        # With more axes and other strides, torch may choose a channels-last batch.
+        and (first.ndim <= 2 or first.strides == np.empty(first.shape, first.dtype).strides)
+    ):
+        return False
+    try:
+        return list(map(_traits, batch)).count(_traits(first)) == len(batch)
+    except AttributeError:  # One of them is not an array.
+        return False

@@ -2,92 +2,117 @@
 
 import inspect
 from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any
 
-from headrace import _scope
-from headrace._errors import Lost
-from headrace._fetch.hugging_face import has_shuffle_buffer
-from headrace._fetch.recipe import Recipe
+from headrace._core import context
+from headrace._core.context import BatchContext, SampleContext
+from headrace._core.errors import FailedSample
+from headrace._core.messages import Begin, Progress, add_note
+from headrace._core.snapshots import SavedState, keeps_state, restore
+from headrace._fetch.config import WorkerConfig
 from headrace._fetch.samples import Pending, SampleLoader
 from headrace._fetch.tasks import StreamReader, TaskLanes
-from headrace._messages import Begin, Progress, add_note
-from headrace._scope import Draft, Scope
-from headrace._snapshots import restore, snapshot
 
 
 class Streamed:
     """One pass over a stream. A sample's index is its position in this worker's stream."""
 
-    def __init__(self, recipe: Recipe, loader: SampleLoader, begin: Begin) -> None:
-        self._recipe = recipe
+    def __init__(self, config: WorkerConfig, loader: SampleLoader, begin: Begin) -> None:
+        self._config = config
         self._loader = loader
         self._reader: StreamReader | None = None
         self._epoch = begin.epoch
-        self._trusted = recipe.positional and not has_shuffle_buffer(recipe.dataset)
-        saved = begin.progress
-        # Nobody waits for a worker whose stream has ended, so it may get here an epoch late, and
-        # the dataset may keep its epoch in shared memory.
-        self._sets_epoch = recipe.positional and not saved.ended
-        self._iterator = restore(recipe.dataset, saved.snapshot, self._open)
-        self.batches, self._position, self._ended, _ = (
-            saved if saved.snapshot or saved.ended else Progress()
-        )
-        # A state from the end of the previous epoch may leave nothing of that epoch to read.
-        self._may_be_spent = saved.snapshot is not None and not saved.batches
+        self._reports = begin.progress is not None
+        self._save_every = begin.save_every
+        self._quirks = begin.quirks
+        self._has_reported_end = False
+        target = begin.progress or Progress()
+        saved = target.saved
+        self._iterator = restore(config.dataset, saved and saved.thaw(), self._open)
+        reached = target if target.ended else saved or Progress()
+        self.batches, self.samples, self._ended = reached.batches, reached.samples, target.ended
+        # A state from the end of an earlier epoch may leave nothing of that epoch to read.
+        self._may_be_spent = saved is not None and not saved.batches
+        self._began_from_state = saved is not None
 
-    @property
     def progress(self) -> Progress | None:
-        if not self._recipe.positional:
+        """How far the stream has been read, if the trainer wants to know."""
+        if not self._reports:
             return None
-        state = snapshot(self._recipe.dataset, self._iterator) if self._trusted else None
-        return Progress(self.batches, self._position, self._ended, state)
+        progress = Progress(self.batches, self.samples, self._ended)
+        if not (keeps_state(self._config.dataset) or keeps_state(self._iterator)):
+            return progress
+        if not self._ended and self._has_flawed_state:
+            return progress
+        save, every = partial(self._save, self.batches), self._save_every
+        if not (self._config.num_workers or self._reader):
+            return progress._replace(save_now=save)
+        if self._ended:  # The tasks that were sent ahead each report the end again.
+            is_due, self._has_reported_end = not self._has_reported_end, True
+        else:
+            is_due = every > 0 and (self.batches - 1) % every == 0
+        return progress._replace(saved=save()) if is_due else progress
 
-    def start(self, draft: Draft, indices: Any) -> Pending | None:
+    def start(self, batch: BatchContext, indices: Any) -> Pending | None:
         """None at the end of the stream."""
         if self._ended:
             return None
-        size = len(indices) if self._recipe.batched else 1
-        draft.indices = range(self._position, self._position + size)
+        size = len(indices) if self._config.batched else 1
+        batch.indices = range(self.samples, self.samples + size)
         self.batches += 1
-        items = self._pull(draft, size)
+        items = self._pull(batch, size)
+        if self._ended and self._began_from_state and self._quirks:
+            self._quirks.forget_state(self._config.dataset)
         if not items and self._may_be_spent:
             self.close()
             self._iterator, self._ended = self._open(), False
-            items = self._pull(draft, size)
+            items = self._pull(batch, size)
         self._may_be_spent = False
-        self._position += len(items)
-        fails = draft.has_losses and self._recipe.on_error == "raise"
-        if not items or (self._recipe.drop_last and len(items) < size and not fails):
+        self.samples += len(items)
+        fails = batch.has_losses and self._config.on_error == "raise"
+        if not items or (self._config.drop_last and len(items) < size and not fails):
             return None
         if self._loader.lanes and (self._reader or self._loader.prepares):
-            return self._loader.start(draft, items, range(len(items)))
+            return self._loader.start(batch, items, range(len(items)))
         return lambda: items
 
-    def substitute(self, draft: Draft, slot: int) -> None:
+    def substitute(self, batch: BatchContext, slot: int) -> None:
         """Reading on would shorten the stream, and put ranks out of step."""
 
     def close(self) -> None:
         if self._reader:
             self._reader.close()
 
-    def _open(self) -> Any:
-        if self._sets_epoch and hasattr(self._recipe.dataset, "set_epoch"):
-            self._recipe.dataset.set_epoch(self._epoch)
-        if isinstance(self._loader.lanes, TaskLanes):
-            self._reader = self._loader.lanes.reader(self._recipe.dataset)
-            return self._reader.iterator
-        return iter(self._recipe.dataset)
+    @cached_property
+    def _has_flawed_state(self) -> bool:
+        """This is first asked after a batch, since a dataset may make its source in `__iter__`."""
+        return bool(self._quirks and self._quirks.state_flaw(self._config.dataset))
 
-    def _pull(self, draft: Draft, size: int) -> list[Any]:
+    def _save(self, batches: int) -> SavedState | None:
+        if batches != self.batches:  # a later batch was begun, and has not been delivered
+            return None
+        return SavedState.take(self._config.dataset, self._iterator, batches, self.samples)
+
+    def _open(self) -> Any:
+        if self._epoch is not None and hasattr(self._config.dataset, "set_epoch"):
+            self._config.dataset.set_epoch(self._epoch)
+        if isinstance(self._loader.lanes, TaskLanes):
+            self._reader = self._loader.lanes.reader(self._config.dataset)
+            return self._reader.iterator
+        return iter(self._config.dataset)
+
+    def _pull(self, batch: BatchContext, size: int) -> list[Any]:
         items: list[Any] = []
-        scope = Scope(draft, 0, items)
-        _scope.current.set(scope)
-        iterator = self._awaited(self._reader, scope) if self._reader else self._iterator
+        place = SampleContext(batch, 0, items)
+        context.current.set(place)
+        iterator = self._awaited(self._reader, place) if self._reader else self._iterator
         prepares = self._loader.prepares and not self._loader.lanes
-        while len(items) < size and not (draft.has_losses and self._recipe.on_error == "raise"):
+        while len(items) < size and not (batch.has_losses and self._config.on_error == "raise"):
             try:
                 if prepares:
-                    items.append(self._loader.prepare(scope, next(iterator)))
+                    place.begin()
+                    items.append(self._loader.prepare(place, next(iterator)))
                     continue
                 for _ in range(size - len(items)):
                     items.append(next(iterator))
@@ -95,25 +120,25 @@ class Streamed:
                 self._ended = True
                 break
             except Exception as error:
-                items.append(self._lose(draft, error, len(items)))
+                items.append(self._lose(batch, error, len(items)))
         return items
 
-    def _lose(self, draft: Draft, error: Exception, slot: int) -> Lost:
-        if self._recipe.on_error != "raise" and (
+    def _lose(self, batch: BatchContext, error: Exception, slot: int) -> FailedSample:
+        if self._config.on_error != "raise" and (
             inspect.isgenerator(self._iterator) or inspect.isasyncgen(self._iterator)
         ):
             # Going on would look like success, with the rest of the stream missing.
             add_note(
                 error,
-                f"While loading sample {draft.indices[slot]}. An error ends a generator, so "
+                f"While loading sample {batch.indices[slot]}. An error ends a generator, so "
                 "on_error cannot go past it: do what may fail in the loader's transform.",
             )
             raise error
-        return draft.lose(error)
+        return batch.lose(error)
 
-    def _awaited(self, reader: StreamReader, scope: Scope) -> Iterator[Any]:
+    def _awaited(self, reader: StreamReader, place: SampleContext) -> Iterator[Any]:
         async def pull(_: int) -> Any:
-            _scope.current.set(scope)
+            context.current.set(place)
             return await anext(reader.iterator, _END)
 
         return iter(lambda: self._loader.gather(reader, pull, 1)()[0], _END)

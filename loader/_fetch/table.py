@@ -16,24 +16,24 @@ from torch.utils.data import (
     default_collate,
 )
 
-from headrace import _seeds, _torch
-from headrace._fetch.recipe import Recipe
+from headrace._core import seeds, torch_private
+from headrace._fetch.config import WorkerConfig
 from headrace._fetch.stacking import stacks_as_torch_does
 from headrace.collate._memory import Allocator, is_dense
 
 
-def is_table(recipe: Recipe) -> bool:
-    dataset = recipe.dataset
+def is_table(config: WorkerConfig) -> bool:
+    dataset = config.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return (
         type(dataset) is TensorDataset
-        and recipe.batched
-        and recipe.collate_fn is default_collate
-        and recipe.transform is None
-        and recipe.decoding is None
+        and config.batched
+        and config.collate_fn is default_collate
+        and config.transform is None
+        and config.decoder is None
         and stacks_as_torch_does()
-        and not any(issubclass(tuple, kind) for kind in _torch.collate_rules)
+        and not any(issubclass(tuple, kind) for kind in torch_private.collate_rules)
     )
 
 
@@ -81,7 +81,7 @@ def _slices(
     count, size, drop_last = len(order.data_source), batches.batch_size, batches.drop_last
     rows = None
     if isinstance(order, RandomSampler):
-        generator = order.generator or torch.Generator().manual_seed(_seeds.draw(None))
+        generator = order.generator or torch.Generator().manual_seed(seeds.draw(None))
         rows = torch.randperm(count, generator=generator).numpy(force=True)
     start = 0
     # Without `drop_last`, torch follows a `batch_size` that changes in mid-epoch.

@@ -12,8 +12,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from headrace._core.lifetime import join_thread, seconds_until
+from headrace._core.machine import cuda_setter
 from headrace._fetch.lanes import Gather
-from headrace._lifetime import join_thread, seconds_until
 
 T = TypeVar("T")
 
@@ -30,30 +31,30 @@ class _OwnLoop:
         self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
-        self._users = 0
+        self._users: set[TaskLanes] = set()
 
-    def acquire(self) -> asyncio.AbstractEventLoop:
+    def acquire(self, user: "TaskLanes") -> asyncio.AbstractEventLoop:
         with self._lock:
-            self._users += 1
+            self._users.add(user)
             self._loop = self._loop or asyncio.new_event_loop()
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, args=(self._loop,), name="headrace-loop", daemon=True
-                )
+                run = partial(self._run, self._loop, cuda_setter())
+                self._thread = threading.Thread(target=run, name="headrace-loop", daemon=True)
                 self._thread.start()
             return self._loop
 
-    def release(self, deadline: float) -> None:
+    def release(self, user: "TaskLanes", deadline: float) -> None:
         with self._lock:
-            self._users -= 1
+            self._users.discard(user)
             if self._users or self._loop is None or (thread := self._thread) is None:
                 return
             self._loop.call_soon_threadsafe(self._loop.stop)
         join_thread(thread, deadline)
 
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _run(self, loop: asyncio.AbstractEventLoop, set_cuda: Callable[[], None]) -> None:
+        set_cuda()
         # For `asyncio.to_thread`. The loop's own pool is narrow, and lasts as long as the loop.
-        with ThreadPoolExecutor(sys.maxsize, "headrace-to-thread") as executor:
+        with ThreadPoolExecutor(sys.maxsize, "headrace-to-thread", set_cuda) as executor:
             loop.set_default_executor(executor)
             while True:
                 loop.run_forever()
@@ -80,7 +81,7 @@ class TaskLanes:
         self._own = None
         if loop is None:
             self._own = _own_loops.setdefault(os.getpid(), _OwnLoop())
-            loop = self._own.acquire()
+            loop = self._own.acquire(self)
         self._loop = loop
         self._width = width
         self._cancelled = threading.Event()
@@ -115,7 +116,7 @@ class TaskLanes:
         if (self._own or self._loop.is_running()) and not runs_here(self._loop):
             self._cancelled.wait(seconds_until(deadline))
         if self._own:
-            self._own.release(deadline)
+            self._own.release(self, deadline)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self._loop.create_task(work, name="headrace-lane")

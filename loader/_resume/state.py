@@ -2,135 +2,190 @@
 
 import copy
 import reprlib
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import DataLoader
 
-from headrace import _torch
-from headrace._messages import Progress
-from headrace._resume.position import Position
+from headrace._core import torch_private
+from headrace._core.messages import Progress
+from headrace._core.seeds import rank_and_world
+from headrace._core.snapshots import SavedState, keeps_state
+from headrace._resume.positions import Position
 from headrace._resume.sampling import is_stock, source_of
-from headrace._seeds import rank_and_world
-from headrace._snapshots import keeps_state
 
-VERSION = 1
+VERSION = 2
 
 
 def save(position: Position, loader: DataLoader[Any], seed: int) -> dict[str, Any]:
-    # `torch.distributed.checkpoint` restores only the keys that a fresh state has, and looks
-    # inside dicts and lists. So the keys are fixed, and whatever varies is inside a tuple.
+    # `torch.distributed.checkpoint` loads exactly the keys that a fresh state has, and looks inside
+    # dicts and lists. So every version has the same keys, and whatever varies is inside a tuple.
     rank, world_size = rank_and_world()
     return {
         "version": VERSION,
-        **_fingerprint(loader, seed),
+        "seed": seed,
+        **_settings(loader),
         "rank": rank,
         "world_size": world_size,
         "epoch": position.epoch,
         "batches": position.batches,
         "finished": position.finished,
         "errors": position.errors,
-        "sampler": position.sampler,
+        "sampler": _written(position.sampler),
         "history": position.history,
         "checksum": position.checksum,
-        "streams": tuple(tuple(stream) for stream in position.streams),
+        "streams": tuple((*worker[:3], _written(worker.saved)) for worker in position.workers),
         "turn": position.turn,
     }
 
 
-def load(state: Any, loader: DataLoader[Any], seed: int) -> Position:
+def load(state: Any, loader: DataLoader[Any], seed: int | None) -> Position:
     """Raises `ValueError`, and changes nothing, if the state is damaged or does not fit."""
     _check_form(state)
-    for name, ours in _fingerprint(loader, seed).items():
-        _require_equal(name, state[name], ours)
-    rank, world_size = rank_and_world()
-    midway = state["batches"] > 0 and not state["finished"]
-    if midway and state["sampler"] is None:  # a count of batches means nothing in other shards
-        _require_equal("world_size", state["world_size"], world_size)
-    if any(stream[3] is not None for stream in state["streams"]):
-        _require_equal("rank", state["rank"], rank)
-    if state["stream_workers"] is not None and midway:
-        _require_equal("streams", len(state["streams"]), max(1, loader.num_workers))
-
-    state = copy.deepcopy(dict(state))
-    if state["stream_workers"] is None:
-        _check_sampler(state, loader, state["world_size"] == world_size)
-    same_shard = (state["rank"], state["world_size"]) == (rank, world_size)
+    if state["version"] == 1:
+        state = _from_version_1(state, loader)
     history = state["history"]
-    return Position(
+    position = Position(
         epoch=state["epoch"],
         batches=state["batches"],
         errors=state["errors"],
         finished=state["finished"],
-        sampler=state["sampler"] and tuple(state["sampler"]),
-        history=None if history is None else tuple((epoch, pulls) for epoch, pulls in history),
-        saved_checksum=state["checksum"] if same_shard else None,
-        streams=[Progress(*stream) for stream in state["streams"]],
+        sampler=_read(state["sampler"]),
+        history=None if history is None else tuple((epoch, reads) for epoch, reads in history),
+        workers=tuple(Progress(*row[:3])._replace(saved=_read(row[3])) for row in state["streams"]),
         turn=state["turn"],
         restored=True,
-        pulls=state["batches"] + state["finished"],
+        sampler_reads=state["batches"] + state["finished"],
     )
+    if seed is not None:
+        _require_equal("seed", state["seed"], seed)
+    _check_fit(state, position, loader)
+    if (state["rank"], state["world_size"]) == rank_and_world():
+        return position._replace(loaded_checksum=state["checksum"])
+    return _on_another_rank(state, position, loader)
 
 
-def _fingerprint(loader: DataLoader[Any], seed: int) -> dict[str, Any]:
-    try:
-        length = len(loader.dataset)  # type: ignore[arg-type]
-    except (TypeError, NotImplementedError):
-        length = None
+def _written(saved: SavedState | None) -> tuple[Any, ...] | None:
+    return saved and (*saved.thaw(), saved.batches, saved.samples)
+
+
+def _read(written: Any) -> SavedState | None:
+    return written and SavedState.of((written[0], written[1]), *written[2:])
+
+
+def _from_version_1(state: Mapping[str, Any], loader: DataLoader[Any]) -> dict[str, Any]:
+    """Version 1 took every state after every batch, and none of a map-style dataset."""
+    sampler, workers = state["sampler"], state["stream_workers"]
+    if workers is None and not isinstance(loader.dataset, IterableDataset):
+        workers = _settings(loader)["stream_workers"]
     return {
-        "seed": seed,
-        "dataset_length": length,
-        "batch_size": getattr(loader.batch_sampler, "batch_size", None),
-        "drop_last": loader.drop_last,
-        # How a stream splits itself depends on the number of workers.
-        "stream_workers": loader.num_workers
-        if isinstance(loader.dataset, IterableDataset)
-        else None,
+        **state,
+        "sampler": sampler and (*sampler, state["batches"], 0),
+        "streams": [(*row[:3], row[3] and (*row[3], *row[:2])) for row in state["streams"]],
+        "stream_workers": workers,
     }
 
 
-def _check_sampler(state: Mapping[str, Any], loader: DataLoader[Any], same_world: bool) -> None:
-    sampler = _torch.index_sampler(loader)
+def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
+    dataset = loader.dataset
+    try:
+        length = len(dataset)  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):
+        length = None
+    depends_on_workers = isinstance(dataset, IterableDataset) or keeps_state(dataset)
+    return {
+        "dataset_length": length,
+        "batch_size": getattr(loader.batch_sampler, "batch_size", None),
+        "drop_last": loader.drop_last,
+        "stream_workers": int(loader.num_workers) if depends_on_workers else None,
+    }
+
+
+def _check_fit(state: Mapping[str, Any], position: Position, loader: DataLoader[Any]) -> None:
+    # A count of batches means nothing with another batch size or another number of ranks.
+    # The sampler's own state holds its place without one.
+    needs_count = position.sampler is None or position.sampler.batches != position.batches
+    for name, ours in _settings(loader).items():
+        if name != "batch_size" or (needs_count and (position.batches or position.history)):
+            _require_equal(name, state[name], ours)
+    _, world_size = rank_and_world()
+    if needs_count and position.is_midway:
+        _require_equal("world_size", state["world_size"], world_size)
+    if not isinstance(loader.dataset, IterableDataset):
+        _check_sampler(position, loader, state["world_size"] == world_size)
+    elif position.is_midway:
+        _require_equal("streams", len(position.workers), max(1, loader.num_workers))
+
+
+def _check_sampler(position: Position, loader: DataLoader[Any], is_same_world: bool) -> None:
+    sampler = torch_private.index_sampler(loader)
     source = source_of(sampler)
-    if state["sampler"] is None:
+    if position.sampler is None:
         with suppress(TypeError, NotImplementedError):  # it has no length
             # A sampler of the user's own may change its length from one epoch to the next.
-            if same_world and is_stock(sampler) and state["batches"] > len(loader):
+            if is_same_world and is_stock(sampler) and position.batches > len(loader):
                 raise ValueError(
-                    f"the state does not fit: it is {state['batches']} batches into an epoch, "
+                    f"the state does not fit: it is {position.batches} batches into an epoch, "
                     f"and the loader's epoch has {len(loader)}"
                 )
-    elif (saved := state["sampler"][0]) is not None:
+    elif (saved := position.sampler.thaw()[0]) is not None:
         if not keeps_state(source):
             raise ValueError(
                 f"the state does not fit: it holds the sampler's state {reprlib.repr(saved)}, "
                 f"and the loader's {type(source).__name__} has no load_state_dict"
             )
-        if is_stock(source):  # ours, which can be tried out on a copy
+        if is_stock(source):  # one of ours, which can be tried out on a copy
             copy.copy(source).load_state_dict(saved)
 
 
-def _require_equal(name: str, saved: Any, ours: Any) -> None:
+def _on_another_rank(
+    state: Mapping[str, Any], position: Position, loader: DataLoader[Any]
+) -> Position:
+    """A dataset's own state is of no use on another rank."""
+    rank, _ = rank_and_world()
+    if state["rank"] == rank or not any(worker.saved for worker in position.workers):
+        return position
+    if isinstance(loader.dataset, IterableDataset):
+        _require_equal("rank", state["rank"], rank)
+    warnings.warn(
+        f"Rank {rank} resumes from a state of rank {state['rank']}. It gets the right indices, but "
+        f"its {type(loader.dataset).__name__} starts without a state: save a state on each rank.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+    return position._replace(workers=())
+
+
+def _require_equal(name: str, saved: object, ours: object) -> None:
     if saved != ours:
         raise ValueError(
             f"the state does not fit: its {name} is {saved!r}, and the loader's is {ours!r}"
         )
 
 
-def _count(value: Any) -> bool:
+Check = Callable[[Any], bool]
+
+
+def _anything(value: object) -> bool:
+    return True
+
+
+def _count(value: object) -> bool:
     return type(value) is int and value >= 0
 
 
-def _flag(value: Any) -> bool:
+def _flag(value: object) -> bool:
     return type(value) is bool
 
 
-def _optional(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _optional(check: Check) -> Check:
     return lambda value: value is None or check(value)
 
 
-def _row(*checks: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _row(*checks: Check) -> Check:
     return lambda row: (
         isinstance(row, tuple | list)
         and len(row) == len(checks)
@@ -138,37 +193,36 @@ def _row(*checks: Callable[[Any], bool]) -> Callable[[Any], bool]:
     )
 
 
-def _rows(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _rows(check: Check) -> Check:
     return lambda rows: isinstance(rows, tuple | list) and all(map(check, rows))
 
 
-_COUNT = _count, "a count"
-_FLAG = _flag, "True or False"
-_OPTIONAL_COUNT = _optional(_count), "a count or None"
-_snapshot = _optional(_row(lambda _: True, lambda _: True))
-_FIELDS = {
-    **dict.fromkeys(("seed", "rank", "world_size", "epoch", "batches", "errors", "turn"), _COUNT),
-    **dict.fromkeys(
-        ("dataset_length", "batch_size", "stream_workers", "checksum"), _OPTIONAL_COUNT
-    ),
-    **dict.fromkeys(("drop_last", "finished"), _FLAG),
-    "sampler": (_snapshot, "a pair of states or None"),
-    "history": (_optional(_rows(_row(_count, _count))), "pairs of counts or None"),
-    "streams": (_rows(_row(_count, _count, _flag, _snapshot)), "a row for each worker"),
-}
+def _fields(version: int) -> dict[str, tuple[Check, str]]:
+    """For each key, a check of its value and what the check asks for."""
+    counts = "seed", "rank", "world_size", "epoch", "batches", "errors", "turn"
+    optional_counts = "dataset_length", "batch_size", "stream_workers", "checksum"
+    saved = _optional(_row(_anything, _anything, *([] if version == 1 else [_count, _count])))
+    return {
+        **dict.fromkeys(counts, (_count, "a count")),
+        **dict.fromkeys(optional_counts, (_optional(_count), "a count or None")),
+        **dict.fromkeys(("drop_last", "finished"), (_flag, "True or False")),
+        "sampler": (saved, "a row of states or None"),
+        "history": (_optional(_rows(_row(_count, _count))), "pairs of counts or None"),
+        "streams": (_rows(_row(_count, _count, _flag, saved)), "a row for each worker"),
+    }
 
 
-def _check_form(state: Any) -> None:
+def _check_form(state: object) -> None:
     if not isinstance(state, Mapping) or not _count(state.get("version")):
         raise ValueError(
             f"expected a dict from state_dict(), with a version, not {reprlib.repr(state)}"
         )
-    if state["version"] != VERSION:
+    if not 1 <= state["version"] <= VERSION:
         raise ValueError(
             f"the state has format version {state['version']}, and this release of headrace reads "
-            f"version {VERSION}: upgrade headrace"
+            f"up to version {VERSION}: upgrade headrace"
         )
-    for name, (is_valid, expected) in _FIELDS.items():
+    for name, (is_valid, expected) in _fields(state["version"]).items():
         if name not in state or not is_valid(state[name]):
             found = reprlib.repr(state[name]) if name in state else "missing"
             raise ValueError(f"the state is damaged: {name} should be {expected}, and is {found}")

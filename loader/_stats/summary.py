@@ -1,12 +1,21 @@
-"""Turns the running totals into figures, a bottleneck and one piece of advice."""
+"""`Stats`: the figures that the running totals give, and their printed table."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-from headrace._options import Options
-from headrace._stats.advice import LITTLE_WAITING, advise
-from headrace._stats.tally import Tally
+from torch.utils.data.dataloader import DataLoader
 
-_STAGES = "fetch", "transform", "collate", "decode", "transfer", "consumer"
+from headrace._core.options import Options
+from headrace._core.stopwatch import STAGES
+from headrace._decode.cache.place import Cache
+from headrace._decode.routes import hit_rate
+from headrace._pipeline.tally import Tally
+from headrace._stats.diagnosis import Diagnosis
+from headrace._stats.places import Place, places_of
+
+# The table leaves out a stage with less than this share of its place's time.
+_LEAST_SHOWN = 0.002
 
 
 @dataclass(frozen=True)
@@ -16,9 +25,9 @@ class Stats:
     batches: int
     samples: int
     samples_per_second: float
-    # The share of the time that the training loop spent inside `next()`.
+    # The share of the time that the training loop spent in the loader.
     wait_share: float
-    # Seconds in each stage, summed over the workers, and in the training loop ("consumer").
+    # The seconds of each stage, summed over the places.
     busy: dict[str, float]
     # The mean share of each queue that held a finished batch. None where there is no such queue.
     cpu_queue_fill: float | None
@@ -29,64 +38,92 @@ class Stats:
     # One of the keys of `busy`.
     bottleneck: str
     advice: str
+    # The training loop's time, from each `iter()` to the last `next()` of that epoch.
+    seconds: float = 0.0
+    # The time of each stage in each place: "loop", "workers", "collector" and "device stage".
+    places: dict[str, Place] = field(default_factory=dict)
+    # How many workers found nothing in their share of a stream.
+    empty_workers: int = 0
+    # The share of images that came from the cache, and its size. Both are None without one.
+    cache_hit_rate: float | None = None
+    cache_bytes: int | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"places": {}} | state)  # A pickle of release 0.1.0 has none.
 
     def __str__(self) -> str:
         lines = [
-            f"{self.samples_per_second:,.0f} samples/s over {self.batches:,} batches; "
-            f"the consumer waited {self.wait_share:.0%} of the time",
-            f"{'stage':<10}{'busy (s)':>10}{'ms/batch':>10}",
+            f"{self.samples_per_second:,.0f} samples/s over {self.batches:,} batches in "
+            f"{self.seconds:.2f} s; the consumer waited {self.wait_share:.0%} of the time",
+            *self._table(),
         ]
-        for stage, seconds in self.busy.items():
-            mark = "  <- bottleneck" if stage == self.bottleneck else ""
-            each = 1000 * seconds / max(1, self.batches)
-            lines.append(f"{stage:<10}{seconds:>10.2f}{each:>10.2f}{mark}")
         fills = {"CPU": self.cpu_queue_fill, "GPU": self.gpu_queue_fill}
-        queues = [
+        facts = [
             f"{name} queue {fill:.0%} full" for name, fill in fills.items() if fill is not None
         ]
         counts = {
             "samples skipped": self.skipped_samples,
             "samples replaced": self.replaced_samples,
             "workers replaced": self.replaced_workers,
+            "workers with nothing to read": self.empty_workers,
         }
-        if facts := queues + [f"{name}: {count}" for name, count in counts.items() if count]:
+        if self.cache_hit_rate is not None and self.cache_bytes is not None:
+            facts.append(f"cache: {self.cache_hit_rate:.0%} hits, {self.cache_bytes / 1e6:,.1f} MB")
+        facts += [f"{name}: {count}" for name, count in counts.items() if count]
+        if facts:
             lines.append("; ".join(facts))
         return "\n".join([*lines, f"Advice: {self.advice}"])
 
+    def _table(self) -> Iterator[str]:
+        yield f"{'':<13}{'seconds':>9}{'ms/batch':>10}{'computing':>11}{'waiting':>9}{'no core':>9}"
+        times = [
+            place[self.bottleneck] for place in self.places.values() if self.bottleneck in place
+        ]
+        slowest = max(times, default=None)
+        for name, place in self.places.items():
+            whole = sum(time.seconds for time in place.values())
+            yield f"{name:<13}{whole:>9.2f}"
+            for stage, time in place.items():
+                if time.seconds <= _LEAST_SHOWN * whole:
+                    continue
+                each = 1000 * time.seconds / max(1, self.batches)
+                row = f"  {stage:<11}{time.seconds:>9.2f}{each:>10.2f}"
+                if stage not in ("waiting", "idle"):
+                    parts = (time.computing, 11), (time.waiting, 9), (time.no_core, 9)
+                    row += "".join(f"{part / time.seconds:>{width}.0%}" for part, width in parts)
+                yield row + ("  <- bottleneck" if time is slowest else "")
 
-def summarise(tally: Tally, options: Options) -> Stats:
-    fetch, _, transform, collate, decode = tally.loading
-    consumer = max(0.0, tally.elapsed - tally.waited)
-    wait_share = tally.waited / tally.elapsed if tally.elapsed else 0.0
-    in_workers = {"fetch": fetch, "transform": transform, "collate": collate, "decode": decode}
-    in_stage = {"decode": tally.staged_decode, "transfer": tally.staged_transfer}
-    in_loop = {"collate": tally.late_collate, "transfer": tally.late_transfer, "consumer": consumer}
-    places = [in_workers, in_stage, in_loop]
-    busy = {stage: sum(place.get(stage, 0.0) for place in places) for stage in _STAGES}
 
-    slowest = busy
-    if tally.num_workers:
-        # The places run side by side, so the slowest sets the pace. Within one, stages take turns.
-        places[0] = {stage: seconds / tally.num_workers for stage, seconds in in_workers.items()}
-        slowest = max(places, key=lambda place: sum(place.values()))
-    bottleneck = (
-        max(slowest, key=slowest.__getitem__) if wait_share > LITTLE_WAITING else "consumer"
-    )
+def summarise(
+    loader: DataLoader[Any], options: Options, tally: Tally, cache: Cache | None
+) -> Stats:
+    places, seconds = places_of(tally), tally.totals().elapsed
+    diagnosis = Diagnosis(loader, options, tally, places)
+    busy = {
+        stage: sum(place[stage].seconds for place in places.values() if stage in place)
+        for stage in STAGES
+        if stage != "waiting"
+    }
 
-    def fill(ready: int, depth: int) -> float | None:
-        return ready / (depth * tally.looks) if depth and tally.looks else None
+    def fill(total: float, depth: int) -> float | None:
+        return total / tally.looks if depth and tally.looks else None
 
     return Stats(
         batches=tally.batches,
         samples=tally.samples,
-        samples_per_second=tally.samples / tally.elapsed if tally.elapsed else 0.0,
-        wait_share=wait_share,
+        samples_per_second=tally.samples / seconds if seconds else 0.0,
+        wait_share=diagnosis.wait_share,
         busy=busy,
-        cpu_queue_fill=fill(tally.cpu_ready, tally.cpu_depth),
-        gpu_queue_fill=fill(tally.gpu_ready, tally.gpu_depth),
+        cpu_queue_fill=fill(tally.cpu_fill, tally.cpu_depth),
+        gpu_queue_fill=fill(tally.gpu_fill, tally.gpu_depth),
         skipped_samples=tally.skipped_samples,
         replaced_samples=tally.replaced_samples,
         replaced_workers=tally.replaced_workers,
-        bottleneck=bottleneck,
-        advice=advise(bottleneck, wait_share, tally, options),
+        bottleneck=diagnosis.bottleneck,
+        advice=diagnosis.advice(),
+        seconds=seconds,
+        places=places,
+        empty_workers=diagnosis.empty_workers,
+        cache_hit_rate=hit_rate(tally.routes) if cache else None,
+        cache_bytes=cache.store.held() if cache else None,
     )

@@ -12,29 +12,40 @@ from typing import Any
 import numpy as np
 import torch
 
+from headrace._core.scoped import call_with
 from headrace._transport.layout import View, lay_out
 from headrace._transport.memory import SMALL_BYTES, Block, Bytes, tensor_over
 from headrace.collate._memory import is_dense
 
+# A `Put` takes the address and length of some bytes, and adds them to the message.
 Put = Callable[[int, int], Block]
-# The pickle, the tensors' storages, and the tensors. Plain data, which pickles quickly.
+# A packed message is its pickle, the bytes of its tensors, and a view of those for each tensor.
+# This and its parts are plain tuples, which pickle faster than named ones.
 Packet = tuple[Block, list[Block], list[View]]
 
 _SHORT_PICKLE_BYTES = 4096
-# A tensor is also small beside one that is this many times its size.
+# A tensor is copied out of a buffer that it shares with one this many times its size, so that
+# keeping the small one does not keep the large one.
 _SMALL_SHARE = 8
+# A copy that is shorter than this is an ordinary tensor, which can grow by `resize_`. A longer one
+# comes from `tensor_over`, so that its memory stays valid if `share_memory_()` moves its storage.
+_LARGE_COPY_BYTES = 128 * 1024
+# A subclass of `Tensor` that defines one of these needs its own way of pickling.
 _HOOKS = {"__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__"}
 
-_unpacking: ContextVar[list[torch.Tensor]] = ContextVar("unpacking")
+# While a message is unpickled, this holds its tensors, which the pickle refers to by number.
+_unpacking: ContextVar[Sequence[torch.Tensor]] = ContextVar("unpacking", default=())
 
 
 def inline(address: int, nbytes: int) -> Block:
-    if nbytes < 2**31:  # `string_at` takes the length as a C int
+    """The `Put` for bytes that travel through the socket."""
+    if nbytes < 2**31:  # `string_at` takes the length as a C int.
         return ctypes.string_at(address, nbytes)
     return bytes((ctypes.c_char * nbytes).from_address(address))
 
 
-def pack(message: Any, put: Put = inline) -> Packet:
+def pack(message: object, put: Put = inline) -> Packet:
+    """Turn `message` into plain data, with the bytes of its tensors wherever `put` puts them."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -51,6 +62,7 @@ def pack(message: Any, put: Put = inline) -> Packet:
 
 
 def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> Any:
+    """Rebuild a message. Its large tensors are views of `buffers`, unless `copy` is set."""
     body, blocks, views = packet
     storages: dict[int, torch.UntypedStorage] = {}
     tensors = []
@@ -66,14 +78,10 @@ def unpack(packet: Packet, buffers: Mapping[int, Bytes], copy: bool = False) -> 
             storages[number] = _open(block, [nbytes], torch.uint8, buffers, least).untyped_storage()
         tensor = torch.empty(0, dtype=dtype, device="cpu")
         tensors.append(tensor.set_(storages[number], offset, shape, strides))
-    token = _unpacking.set(tensors)
-    try:
-        if isinstance(body, bytes):
-            return pickle.loads(body)
-        identity, start, nbytes = body
-        return pickle.loads(buffers[identity][start : start + nbytes].data)
-    finally:
-        _unpacking.reset(token)
+    if isinstance(body, bytes):
+        return call_with(_unpacking, tensors, pickle.loads, body)
+    identity, start, nbytes = body
+    return call_with(_unpacking, tensors, pickle.loads, buffers[identity][start : start + nbytes])
 
 
 def _open(
@@ -83,23 +91,28 @@ def _open(
     buffers: Mapping[int, Bytes],
     least: float,
 ) -> torch.Tensor:
-    """A view of the buffer, or a copy if it has fewer than `least` bytes."""
+    """A tensor with the block's bytes. It is a copy if there are fewer than `least` of them."""
     if isinstance(block, bytes):
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         ctypes.memmove(tensor.data_ptr(), block, len(block))
         return tensor
     identity, offset, nbytes = block
     tensor = tensor_over(buffers[identity], offset, shape, dtype)
-    return tensor.clone() if nbytes < least else tensor
+    if nbytes >= least:
+        return tensor
+    if nbytes < _LARGE_COPY_BYTES:
+        return tensor.clone()
+    memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu").numpy()
+    return tensor_over(memory, 0, shape, dtype).copy_(tensor)
 
 
 class _Pickler(ForkingPickler):
-    """Multiprocessing's pickler, so that registered reducers apply, less torch's CPU sharing."""
+    """Collects CPU tensors in `tensors`. Other values go through multiprocessing's reducers."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[torch.Tensor] = []
-        self._latest: Any = None
+        self._latest: object = None
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -111,23 +124,24 @@ class _Pickler(ForkingPickler):
                 self.tensors.append(value.resolve_conj().resolve_neg() if lazy else value)
                 number = len(self.tensors) - 1
                 return _tensor, (number, kind is not torch.Tensor, value.requires_grad)
-            if value.is_quantized:  # multiprocessing's reducer would lose the scale
+            if value.is_quantized:  # The reducer of multiprocessing would lose the scale.
                 return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        elif issubclass(kind, torch.Tensor) and self._is_only_a_label(kind):
+        elif issubclass(kind, torch.Tensor) and self._only_adds_attributes(kind):
             if value.is_cpu and is_dense(value) and not value.requires_grad:
-                return _labelled, (value.as_subclass(torch.Tensor), kind, vars(value))
+                return _subclass_tensor, (value.as_subclass(torch.Tensor), kind, vars(value))
         # Sparse, nested and quantized tensors and other subclasses reduce to their storages.
         elif kind is torch.UntypedStorage and value.device.type == "cpu":
             self.tensors.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value))
             return _whole_storage, (len(self.tensors) - 1,)
         return NotImplemented
 
-    def _is_only_a_label(self, kind: type) -> bool:
+    def _only_adds_attributes(self, kind: type) -> bool:
         """Whether a subclass adds no more than attributes to a tensor, as torchvision's do."""
         own = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
         return kind not in self.dispatch_table and all(_HOOKS.isdisjoint(vars(k)) for k in own)
 
     def culprit(self) -> str:
+        """Name the value that was being pickled, for an error message."""
         return getattr(self._latest, "__qualname__", f"a {type(self._latest).__qualname__} object")
 
 
@@ -138,10 +152,12 @@ def _tensor(number: int, is_parameter: bool, requires_grad: bool) -> torch.Tenso
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _labelled(tensor: torch.Tensor, kind: type[torch.Tensor], state: dict[str, Any]) -> Any:
-    labelled = tensor.as_subclass(kind)
-    vars(labelled).update(state)
-    return labelled
+def _subclass_tensor(
+    tensor: torch.Tensor, kind: type[torch.Tensor], state: dict[str, object]
+) -> torch.Tensor:
+    instance = tensor.as_subclass(kind)
+    vars(instance).update(state)
+    return instance
 
 
 def _whole_storage(number: int) -> torch.UntypedStorage:

@@ -1,20 +1,26 @@
-"""Which bytes of which storages a batch's tensors need, keeping their strides and aliasing."""
+"""Finds the bytes that a batch's tensors need, so that they keep their strides and aliasing."""
 
 from collections.abc import Iterator
 
 import torch
 
-# (address, length)
+# A span is a range of memory to send, as its address and length.
 Span = tuple[int, int]
-# (span number, dtype, storage offset, shape, strides). Without strides, it is the whole span.
+# A view describes a tensor by the number of its span, and its dtype, storage offset, shape and
+# strides. If the strides are None, the tensor is contiguous and fills the span.
 View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...] | None]
 
+# Sending this many unused bytes is cheaper than cutting them out.
 _SLACK_BYTES = 256 * 1024
+# A span starts at a multiple of this, so that a view of any dtype has a whole storage offset.
 _WIDEST_ELEMENT = 16
 
 
 def lay_out(tensors: list[torch.Tensor]) -> tuple[list[Span], list[View]]:
-    """The spans to send and a view for each tensor. The spans live as long as `tensors`."""
+    """Return the spans to send, and a view for each tensor.
+
+    This may replace some of `tensors` with copies. The spans are valid while that list is alive.
+    """
     sharing: dict[torch.UntypedStorage, list[int]] = {}
     for number, tensor in enumerate(tensors):
         sharing.setdefault(tensor.untyped_storage(), []).append(number)
@@ -38,7 +44,7 @@ def lay_out(tensors: list[torch.Tensor]) -> tuple[list[Span], list[View]]:
         if not _is_wasteful(storage.nbytes(), members, tensors):
             send(members, 0, storage.nbytes())
             continue
-        # Rows of a whole dataset, say. Sending all of it with every batch would be quadratic.
+        # These may be rows of a whole dataset, which must not be sent with every batch.
         for cluster, start, end in _clusters(members, tensors):
             if not _is_wasteful(end - start, cluster, tensors):
                 send(cluster, start, end)
@@ -55,6 +61,7 @@ def _is_in_order(tensor: torch.Tensor) -> bool:
 
 
 def _is_wasteful(nbytes: int, members: list[int], tensors: list[torch.Tensor]) -> bool:
+    """Whether `nbytes` is far more than the tensors numbered in `members` need."""
     return nbytes > _SLACK_BYTES and (
         nbytes - _SLACK_BYTES > 4 * sum(tensors[number].nbytes for number in members)
     )
@@ -78,6 +85,7 @@ def _clusters(
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The range of its storage's bytes that a tensor touches."""
     if not tensor.numel():
         return 0, 0
     first = int(tensor.storage_offset())

@@ -1,60 +1,84 @@
-"""The trainer's side of shared memory: a buffer goes back when its last view is gone."""
+"""The trainer's side of shared memory. It gives a buffer back when no tensor uses it any more.
+
+A lease is a NumPy array over a buffer, and every tensor in that buffer keeps it alive. When the
+lease is collected, its finalizer marks the buffer as free. A retired buffer is never given back:
+its memory is freed with its last tensor, and the worker makes another.
+"""
 
 import os
 import weakref
-from collections import deque
 
+from headrace._core.finalizers import step_when_collected
 from headrace._transport.memory import FREE, RETIRED, Bytes, Manifest, lease_of, map_file
 
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
+# The finalizers that give buffers back, by worker and buffer id. A fork cancels them all, because
+# neither process can tell when the other has finished with a batch that both now hold.
+_finalizers: dict[tuple["Leases", int], weakref.ref[Bytes]] = {}
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork)
+    os.register_at_fork(before=_finalizers.clear, after_in_child=_finalizers.clear)
 
 
 class Leases:
-    """One worker's buffers."""
+    """The buffers of one worker, of which the trainer should hold no more than `most` at once."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._mapped: dict[int, Bytes] = {}
-        self._out: dict[int, weakref.ref[Bytes]] = {}
+        self._out: dict[int, weakref.ref[Bytes]] = {}  # These are the leases, oldest first.
+        self._new_epoch = False
 
-    def open(self, manifest: Manifest, descriptors: deque[int]) -> dict[int, Bytes]:
-        """Lease a message's buffers. Each lasts as long as the returned array or a view of it."""
+    def open(self, manifest: Manifest, descriptors: list[int]) -> dict[int, Bytes]:
+        """Lease the buffers of one message, whose new files are at the front of `descriptors`."""
+        self._settle()
+        for identity, size in manifest.added:
+            # Whatever an interrupt leaves in the list is closed with the channel.
+            self._mapped[identity] = map_file(descriptors[0], size)
+            os.close(descriptors.pop(0))
+        leases = {identity: self._lease(identity) for identity in manifest.lent}
         for identity in manifest.dropped:
             self._mapped.pop(identity, None)
-        received = [descriptors.popleft() for _ in manifest.added]
-        try:
-            for (identity, size), descriptor in zip(manifest.added, received, strict=True):
-                self._mapped[identity] = map_file(descriptor, size)
-        finally:
-            for descriptor in received:
-                os.close(descriptor)
-        return {identity: self._lease(identity) for identity in manifest.lent}
+        return leases
 
     @property
     def exhausted(self) -> bool:
-        """Whether so many batches are being kept that further ones must be copies."""
+        """Whether so many of this epoch's batches are kept that further ones must be copies."""
         return len(self._out) > self._most
 
+    def begin_epoch(self) -> None:
+        """Retire the buffers of batches that are still kept, so that they no longer count."""
+        self._new_epoch = True  # Another thread may be in `open`, so leave the work to that.
+
     def close(self) -> None:
+        for identity in list(self._out):
+            _finalizers.pop((self, identity), None)
         self._mapped.clear()
 
     def _lease(self, identity: int) -> Bytes:
-        buffer, out, forks = self._mapped[identity], self._out, _forks
-
-        def give_back(_: object) -> None:
-            del out[identity]
-            # A process that was forked during the lease may still be reading the batch.
-            buffer[0] = FREE if forks == _forks else RETIRED
-
+        buffer = self._mapped[identity]
         lease = lease_of(buffer)
-        out[identity] = weakref.ref(lease, give_back)
+        self._out[identity] = weakref.ref(lease)
+        give_back = map(buffer.__setitem__, [0], [FREE])
+        _finalizers[self, identity] = step_when_collected(lease, give_back)
         return lease
+
+    def _settle(self) -> None:
+        """Forget the leases that have ended, and retire the buffers that will not go back."""
+        if self._new_epoch:
+            self._new_epoch = False
+            # The latest batch may be held only by the variable of the loop that has just ended.
+            for identity in list(self._out)[:-1]:
+                if self._out[identity]() is not None:
+                    self._retire(identity)
+        for identity, lease in list(self._out.items()):
+            if (self, identity) not in _finalizers:
+                self._retire(identity)
+            elif lease() is None:
+                del self._out[identity]
+                _finalizers.pop((self, identity), None)
+
+    def _retire(self, identity: int) -> None:
+        del self._out[identity]
+        _finalizers.pop((self, identity), None)
+        if (buffer := self._mapped.get(identity)) is not None:
+            buffer[0] = RETIRED

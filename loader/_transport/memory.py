@@ -1,7 +1,9 @@
-"""Shared buffers, as both sides see them."""
+"""What the worker and the trainer both know about a buffer of shared memory."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,17 +13,21 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
-# Without these, bytes travel inside the messages.
-CAN_SHARE = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+# Conda's builds of Python lack `os.memfd_create`, so the function comes from the C library.
+_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+_MFD_CLOEXEC = 1
 
-# Anything shorter is copied to the receiver's heap, so that a kept label holds no buffer.
+# Where memory cannot be shared in this way, every byte goes through the socket.
+CAN_SHARE = hasattr(_libc, "memfd_create") and os.path.isdir("/proc/self/fd")
+
+# A smaller tensor is copied out of its buffer, so that keeping a label does not keep the buffer.
 SMALL_BYTES = 32 * 1024
 
-# A buffer's first byte says who has it. The trainer gives it back by writing there: that takes no
-# message, and the worker sees it at once, so it needs fewer buffers.
+# A buffer's first byte says who has it: the trainer, the worker, or the trainer for good. The
+# trainer gives it back by writing there, which takes no message and is seen at once.
 LENT, FREE, RETIRED = 0, 1, 2
 
-# Some bytes: themselves, or their (buffer id, offset, length).
+# A block is some of a message's bytes: either the bytes, or their buffer's id, offset and length.
 Block = bytes | tuple[int, int, int]
 
 _NUMPY_TYPES = {
@@ -31,11 +37,20 @@ _NUMPY_TYPES = {
 
 
 class Manifest(NamedTuple):
-    """What one message does to the set of buffers."""
+    """Comes with each message, and keeps the trainer's list of a worker's buffers up to date."""
 
-    added: list[tuple[int, int]]  # the id and size for each descriptor that comes with it
-    dropped: list[int]
-    lent: list[int]
+    added: list[tuple[int, int]]  # The id and size of each buffer whose file comes with it.
+    dropped: list[int]  # The buffers that the worker will not use again.
+    lent: list[int]  # The buffers that hold this message.
+
+
+def create_file() -> int:
+    """Make an empty file in memory, and return its descriptor."""
+    assert _libc is not None
+    descriptor: int = _libc.memfd_create(b"headrace", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 def map_file(descriptor: int, size: int) -> Bytes:
@@ -56,13 +71,22 @@ def lease_of(buffer: Bytes) -> Bytes:
 
 
 def tensor_over(
-    lease: Bytes, offset: int, shape: Sequence[int], dtype: torch.dtype
+    memory: Bytes, offset: int, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    """Its storage has exactly its own bytes, or `torch.save` would write the whole buffer."""
-    if (twin := _NUMPY_TYPES.get(dtype)) is not None:  # which is twice as fast
-        return torch.from_numpy(np.ndarray(shape, twin, lease, offset))
-    count = math.prod(shape)
-    return torch.frombuffer(lease, dtype=dtype, count=count, offset=offset).resize_(shape)
+    """A tensor over part of `memory`, which it keeps alive for as long as anything can read it.
+
+    Its storage has exactly its own bytes, or `torch.save` would write the whole buffer.
+    """
+    if (numpy_type := _NUMPY_TYPES.get(dtype)) is not None:  # This way is twice as fast.
+        tensor = torch.from_numpy(np.ndarray(shape, numpy_type, memory, offset))
+    else:
+        count = math.prod(shape)
+        tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).resize_(shape)
+    # `share_memory_()`, which `Queue.put` calls too, gives the storage new bytes and releases the
+    # old ones, although a running operation or a NumPy array may still point there. Those readers
+    # hold the storage itself, and torch keeps a storage's attributes for as long as it lives.
+    vars(tensor.untyped_storage())["_headrace_memory"] = memory
+    return tensor
 
 
 def no_memory(size: int, cause: Exception) -> MemoryError:

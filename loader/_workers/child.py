@@ -10,43 +10,52 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from headrace import _seeds, _torch
-from headrace._fetch import hugging_face, stacking
+from headrace._core import seeds, torch_private
+from headrace._core.messages import Begin, Failure, Result, Startup, Task, add_note
+from headrace._fetch import stacking
+from headrace._fetch.config import WorkerConfig
 from headrace._fetch.datasets import seed_pipe
-from headrace._fetch.recipe import Recipe
-from headrace._messages import Begin, Failure, Result, Task, add_note
 from headrace._transport import codec, memory
 from headrace._transport.arena import Arena
 from headrace._transport.channel import WorkerEnd
 from headrace._workers import lifeline
 from headrace._workers.worker import Worker
 
-# Asks a worker for its stack. A process that has not set it up yet ignores this signal.
+# This signal asks a worker for its stack. A process that has no handler for it yet ignores it.
 STACK_SIGNAL: signal.Signals | None = getattr(signal, "SIGURG", None)
 
 
 def main(
-    recipe: Recipe,
+    config: WorkerConfig,
     number: int,
-    seeds: tuple[int, int | None],
+    startup: Startup,
     connection: socket.socket,
     life: Connection,
     stacks: Connection,
 ) -> None:
+    """Set the process up as torch sets up a worker, and answer tasks until the trainer hangs up.
+
+    Tasks and results go through `connection`. `life` is the worker's end of its lifeline, and
+    `stacks` is where it writes its traceback when it is asked for one.
+    """
     # Collecting what a fork inherited would copy its pages and run the trainer's finalizers.
     gc.freeze()
     lifeline.hold(life)
     _set_signals(stacks)
-    base_seed, pipe_seed = seeds
     torch.set_num_threads(1)
-    _seeds.seed_worker(base_seed, number)
-    seed_pipe(recipe.dataset, pipe_seed)
-    _torch.publish_worker_info(number, recipe.num_workers, base_seed + number, recipe.dataset)
+    seeds.seed_worker(startup.seed, number)
+    seed_pipe(config.dataset, startup.pipe_seed)
+    _publish(config, number, startup.seed)
     stacking.redirect()
-    if recipe.positional:
-        hugging_face.keep_epochs_private()
-    with suppress(ConnectionError):  # the trainer hung up
-        _Link(recipe, number, connection).serve()
+    if startup.setup:
+        startup.setup()
+    with suppress(ConnectionError):  # The trainer has hung up.
+        _Link(config, number, startup, connection).serve()
+
+
+def _publish(config: WorkerConfig, number: int, seed: int) -> None:
+    count = max(config.num_workers, number + 1)  # Under "auto", workers may have been added.
+    torch_private.publish_worker_info(number, count, seed + number, config.dataset)
 
 
 def _set_signals(stacks: Connection) -> None:
@@ -54,7 +63,7 @@ def _set_signals(stacks: Connection) -> None:
     # SIG_IGN, is not passed on to programs that the dataset runs.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)  # or the trainer's event loop would hear this worker's signals
+    signal.set_wakeup_fd(-1)  # Otherwise the trainer's event loop would get our signals.
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     if STACK_SIGNAL is not None:
@@ -64,13 +73,16 @@ def _set_signals(stacks: Connection) -> None:
 class _Link:
     """Connects a worker to its socket and its shared memory."""
 
-    def __init__(self, recipe: Recipe, number: int, connection: socket.socket) -> None:
-        self._recipe = recipe
+    def __init__(
+        self, config: WorkerConfig, number: int, startup: Startup, connection: socket.socket
+    ) -> None:
+        self._config = config
         self._number = number
         self._channel = WorkerEnd(connection)
         self._arena = Arena()
         self._put = self._arena.put if memory.CAN_SHARE else codec.inline
-        self._worker = Worker(recipe, number, self._arena.empty if memory.CAN_SHARE else None)
+        allocate = self._arena.empty if memory.CAN_SHARE else None
+        self._worker = Worker(config, number, startup, allocate)
 
     def serve(self) -> None:
         self._worker.serve(self._receive, self._reply)
@@ -81,11 +93,8 @@ class _Link:
         message = codec.unpack(pickle.loads(data), {})
         if not isinstance(message, Begin):
             return Task(*message)
-        if self._recipe.positional:
-            # Streams shuffle by this seed, so it must follow the epoch and not the process.
-            seed = _seeds.derive(message.key[:3]) + self._number
-            recipe = self._recipe
-            _torch.publish_worker_info(self._number, recipe.num_workers, seed, recipe.dataset)
+        if message.worker_seed is not None:
+            _publish(self._config, self._number, message.worker_seed)
         return message
 
     def _reply(self, result: Result) -> None:

@@ -5,12 +5,13 @@ import threading
 from concurrent.futures import Future
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 from headrace._workers import lifeline
 
 
-def launch(process: Any, start_method: str, life: Connection) -> None:
+def launch(process: BaseProcess, start_method: str | None, life: Connection) -> None:
+    """Start `process`, and tie it to the trainer by `life`, which is its end of the lifeline."""
     # A fork server would pass a signal mask on to other people's processes.
     if start_method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
         _start(process, life)
@@ -20,26 +21,30 @@ def launch(process: Any, start_method: str, life: Connection) -> None:
         _spawn(process, life)
 
 
-def _start(process: Any, life: Connection) -> None:
+def _start(process: BaseProcess, life: Connection) -> None:
     process.start()
+    assert process.pid is not None
     lifeline.arm(life, process.pid)
 
 
-def _start_masked(process: Any, life: Connection) -> None:
-    """The worker inherits the mask, so Ctrl-C cannot hit it before it has set its own handler."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+def _start_masked(process: BaseProcess, life: Connection) -> None:
+    """Start the worker with SIGINT blocked, so that Ctrl-C waits until it has its own handler."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         _start(process, life)
-    finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    except BaseException:  # Unlike `finally`, this also covers an interrupt of the line above.
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        raise
 
 
-def _spawn(process: Any, life: Connection) -> None:
-    """Waits until the worker has read the dataset, or for ever if it crashes first.
+def _spawn(process: BaseProcess, life: Connection) -> None:
+    """Start the worker from another thread, so that Ctrl-C can still interrupt this one.
 
-    So the masked thread is another one, and this one can be interrupted.
+    Spawning waits until the worker has read the dataset, or for ever if it crashes first.
     """
-    resource_tracker.ensure_running()  # starting it would unblock the signal
+    resource_tracker.ensure_running()  # If it started later, it would unblock the signal.
     started: Future[None] = Future()
 
     def run() -> None:

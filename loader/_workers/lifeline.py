@@ -10,13 +10,15 @@ import os
 import signal
 import sys
 import threading
-import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from headrace._core.finalizers import WeakSet
+
 BY_KERNEL = sys.platform == "linux"
 
-_held: weakref.WeakSet[Connection] = weakref.WeakSet()
+# A forked process must close its copies of the trainer's ends, or they would stay open.
+_held: WeakSet[Connection] = WeakSet()
 
 
 def _drop_inherited() -> None:
@@ -29,26 +31,29 @@ if hasattr(os, "register_at_fork"):
 
 
 def create() -> tuple[Connection, Connection]:
-    """The worker's end and the trainer's."""
+    """Make the pipe, and return the worker's end and the trainer's."""
     worker_end, trainer_end = multiprocessing.Pipe(duplex=False)
     _held.add(trainer_end)
     return worker_end, trainer_end
 
 
 def arm(worker_end: Connection, pid: int) -> None:
-    """Called by the trainer, so that it holds while a spawned worker is still importing."""
+    """Have the kernel kill process `pid` when the trainer's end closes.
+
+    The trainer calls this, so that it also covers a spawned worker that is still importing.
+    """
     if BY_KERNEL:
         import fcntl
 
-        with suppress(ProcessLookupError):  # already dead
+        with suppress(ProcessLookupError):  # The worker has died already.
             fcntl.fcntl(worker_end, fcntl.F_SETOWN, pid)
         fcntl.fcntl(worker_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(worker_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def hold(worker_end: Connection) -> None:
-    """Called by the worker, which must keep `worker_end` open."""
-    if worker_end.poll():  # the trainer died before it could arm the pipe
+    """The worker calls this when it starts, and must keep `worker_end` open from then on."""
+    if worker_end.poll():  # The trainer died before it could call `arm`.
         os._exit(1)
     if not BY_KERNEL:
         threading.Thread(target=_exit_at_end, args=(worker_end,), daemon=True).start()

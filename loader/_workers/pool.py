@@ -1,65 +1,101 @@
-"""The CPU queue: sends tickets to workers, and hands them back in order."""
+"""Sends tasks to workers, and hands their results back in order. This is the CPU queue."""
 
 import pickle
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import cycle, islice
 
-from headrace._lifetime import TICK_SECONDS
-from headrace._messages import Begin, Failure, Result
-from headrace._workers.crew import Crew, Death
-from headrace._workers.schedule import Desk, Schedule, Ticket
+from headrace._core.lifetime import TICK_SECONDS
+from headrace._core.mailbox import Mailbox
+from headrace._core.messages import Begin, Failure, Result
+from headrace._core.stopwatch import WAITING, Stopwatch
+from headrace._workers.group import Death, WorkerGroup
+from headrace._workers.schedule import Schedule, Ticket, WorkerState
 
+# `refresh` does nothing if results were read this recently.
 _FRESH_SECONDS = 0.002
 
 
 class Pool:
-    """At most `depth` tickets are at workers or waiting for their turn; the rest wait unsent.
+    """`submit` takes a ticket, which holds a task, and `take` returns it with its result.
 
-    Whoever calls `take` reads the workers' answers, so by default no thread competes with the
-    training loop for the GIL.
+    At most `depth` tickets have been sent to workers and not yet taken. The rest wait unsent.
+    Whoever calls `take` also reads the workers' results, so by default no thread competes with
+    the training loop for the GIL.
     """
 
     def __init__(
-        self, crew: Crew, size: int, depth: int, in_order: bool, schedule: Schedule
+        self, workers: WorkerGroup, size: int, depth: int, in_order: bool, schedule: Schedule
     ) -> None:
-        self.crew = crew
+        self.workers = workers
         self.depth = depth
-        self.desks = [Desk() for _ in range(size)]
+        self.states = [WorkerState() for _ in range(size)]
+        # Only this many workers get tickets. Any after them are about to retire.
+        self.size = size
         self.deaths: dict[int, Death] = {}
-        self.last_heard = 0.0
+        self.last_heard = 0.0  # This is when anything last arrived from a worker.
         self._in_order = in_order
         self._schedule = schedule
-        self._changed = threading.Condition()
+        # A `Condition` would do for both, but an interrupt can leave one locked for good.
+        self._lock = threading.Lock()
+        self._wake_ups: Mailbox[None] = Mailbox()
+        # For each worker, the message that would start the epoch in a replacement.
         self._begins: list[Begin] = []
         self._unsent: deque[Ticket] = deque()
-        self._turns: deque[Ticket] = deque()
-        self._sent = 0  # and not yet taken
-        self.ready = 0  # answered and not yet taken
+        # Tickets in the order of delivery: that of `submit` if `in_order`, or else of arrival.
+        self._order: deque[Ticket] = deque()
+        # Of the tickets that are yet to be taken, this many were sent, and this many answered.
+        self._sent = self.ready = 0
         self._last_collected = 0.0
-        self.collects_in_background = False
+        self.collects_in_background = schedule.waits_for_results
+        self.pins_tickets = schedule.pins_tickets
         self._stopped = False
 
-    def collect_until_stopped(self) -> None:
-        """A thread's work, for a schedule that feeds a worker only once it has answered."""
+    def start(self) -> None:
+        for worker in range(len(self.states)):
+            self.workers.start(worker)
+
+    def collect_until_stopped(self, watch: Stopwatch) -> None:
+        """Run this on a thread if the schedule gives a worker a task only once it has answered."""
         while not self._stopped:
+            watch.enter(WAITING)
             self._collect(TICK_SECONDS)
 
     def begin(self, begins: Sequence[Begin], turn: int) -> None:
         """Start an epoch. Every earlier ticket must have been taken."""
-        with self._changed:
-            self._begins = list(begins)
+        with self._lock:
+            # Where workers come and go, they all get the same message.
+            begins = list(islice(cycle(begins), len(self.states)))
+            self._begins = [begin._replace(has_epoch=True, has_state=False) for begin in begins]
             self._schedule.begin(turn)
             for worker, begin in enumerate(begins):
-                self.desks[worker].ended = begin.progress.ended
-                self.crew.send(worker, begin)
+                self.states[worker].ended = begin.ended
+                self.workers.send(worker, begin)
+
+    def resize(self, size: int, depth: int) -> None:
+        """Start or retire workers, in a pool where any worker can take any ticket.
+
+        A worker retires once its tickets have been taken, so call this until `states` has `size`.
+        """
+        with self._lock:
+            self.size, self.depth = size, depth
+            while (worker := len(self.states)) < size:
+                self.states.append(WorkerState())
+                self._begins.append(self._begins[0])
+                self.workers.start(worker)
+                self.workers.send(worker, self._begins[worker])
+            while len(self.states) > size and not (self.states[-1].undelivered or self.deaths):
+                del self.states[-1], self._begins[-1]
+                self.workers.retire(len(self.states))
+            self._dispatch()
 
     def submit(self, ticket: Ticket) -> None:
-        with self._changed:
+        with self._lock:
             self._unsent.append(ticket)
             if self._in_order:
-                self._turns.append(ticket)
+                self._order.append(ticket)
             self._dispatch()
 
     def refresh(self) -> None:
@@ -69,19 +105,17 @@ class Pool:
             self._collect(0)
 
     def take(self, timeout: float) -> Ticket | None:
-        """The ticket whose turn it is. None after `timeout`, or sooner if another arrives."""
-        if not (self.collects_in_background or self._has_turn()):
-            self._collect(timeout)
-        with self._changed:
-            if self.collects_in_background:
-                self._changed.wait_for(lambda: self._has_turn() or self._stopped, timeout)
-            if self._stopped or not self._has_turn():
+        """The next ticket to deliver, or None if `timeout` passes or another arrives first."""
+        if not self._next_is_ready():
+            self._wait(timeout)
+        with self._lock:
+            if self._stopped or not self._next_is_ready():
                 return None
-            ticket = self._turns.popleft()
+            ticket = self._order.popleft()
             assert ticket.result is not None
-            desk = self.desks[ticket.worker]
-            desk.undelivered -= 1
-            desk.ended |= ticket.result.ended
+            state = self.states[ticket.worker]
+            state.undelivered -= 1
+            state.ended |= ticket.result.ended
             self._sent -= 1
             self.ready -= 1
             self._dispatch()
@@ -89,25 +123,29 @@ class Pool:
 
     def awaited(self) -> dict[int, list[Ticket]]:
         """The tickets that each busy worker holds, oldest first."""
-        with self._changed:
+        with self._lock:
             return {
-                n: list(desk.unanswered) for n, desk in enumerate(self.desks) if desk.unanswered
+                n: list(state.unanswered) for n, state in enumerate(self.states) if state.unanswered
             }
 
-    def replace(self, worker: int, given_up: dict[Ticket, Failure], pinned: bool) -> None:
-        """Restart a dead worker, and send its tickets out again: to it, if they are `pinned`."""
-        with self._changed:
-            self.crew.start(worker)
+    def replace(self, worker: int, given_up: dict[Ticket, Failure]) -> None:
+        """Start a worker in place of a dead one, and send its tickets out again.
+
+        Those in `given_up` get that error instead. If tickets are pinned, the others go to the
+        new worker, as only it can go on with the dead one's copy of the dataset.
+        """
+        with self._lock:
+            self.workers.start(worker)
             del self.deaths[worker]
-            self.crew.send(worker, self._begins[worker])
-            desk = self.desks[worker]
-            tickets, desk.unanswered = desk.unanswered, deque()
+            self.workers.send(worker, self._begins[worker])
+            state = self.states[worker]
+            tickets, state.unanswered = state.unanswered, deque()
             again = [ticket for ticket in tickets if ticket not in given_up]
             for ticket, failure in given_up.items():
                 self._answer(ticket, Result(error=failure))
-            desk.undelivered -= len(again)
+            state.undelivered -= len(again)
             self._sent -= len(again)
-            if pinned:
+            if self.pins_tickets:
                 for ticket in again:
                     self._send(ticket, worker)
             else:
@@ -116,21 +154,27 @@ class Pool:
 
     def stop(self) -> None:
         self._stopped = True
-        self.crew.stop()
-        with self._changed:
-            self._changed.notify_all()
+        self.workers.stop()
+        self._wake_ups.put(None)
 
     def join(self, deadline: float) -> None:
-        self.crew.join(deadline)
-        self._turns.clear()
+        self.workers.join(deadline)
+        self._order.clear()
         self._unsent.clear()
 
-    def _has_turn(self) -> bool:
-        return bool(self._turns) and self._turns[0].result is not None
+    def _next_is_ready(self) -> bool:
+        return bool(self._order) and self._order[0].result is not None
+
+    def _wait(self, timeout: float) -> None:
+        if self.collects_in_background:
+            self._wake_ups.take(timeout)
+        else:
+            self._collect(timeout)
 
     def _dispatch(self) -> None:
+        """Send the waiting tickets for which there is room. The caller holds the lock."""
         while self._unsent and self._sent < self.depth and not (self.deaths or self._stopped):
-            worker = self._schedule.choose(self._unsent[0], self.desks)
+            worker = self._schedule.choose(self._unsent[0], self.states[: self.size])
             if worker is None:
                 return
             self._send(self._unsent.popleft(), worker)
@@ -138,34 +182,37 @@ class Pool:
     def _send(self, ticket: Ticket, worker: int) -> None:
         ticket.worker = worker
         self._sent += 1
-        self.desks[worker].undelivered += 1
+        self.states[worker].undelivered += 1
         try:
-            self.crew.send(worker, ticket.task)
+            self.workers.send(worker, ticket.task)
         except pickle.PicklingError as error:
             self._answer(ticket, Result(error=Failure.of(error, "while sending indices")))
         else:
-            self.desks[worker].unanswered.append(ticket)
+            self.states[worker].unanswered.append(ticket)
 
     def _collect(self, timeout: float) -> None:
-        arrived = self.crew.receive(timeout)
+        arrived = self.workers.receive(timeout)
         self._last_collected = time.monotonic()
         if not arrived:
             return
         self.last_heard = self._last_collected
-        with self._changed:
+        with self._lock:
             for worker, answer in arrived:
                 if isinstance(answer, Death):
-                    self.deaths[worker] = answer
+                    if worker < len(self.states):  # It may have died just before it was retired.
+                        self.deaths[worker] = answer
                     continue
-                self._answer(self.desks[worker].unanswered.popleft(), answer)
-                if answer.progress is not None:  # where a replacement would pick the stream up
-                    self._begins[worker] = self._begins[worker]._replace(progress=answer.progress)
+                self._answer(self.states[worker].unanswered.popleft(), answer)
+                if answer.progress and (earlier := self._begins[worker].progress):
+                    # A replacement would pick the dataset up here.
+                    progress = answer.progress.after(earlier)
+                    self._begins[worker] = self._begins[worker]._replace(progress=progress)
             self._dispatch()
 
     def _answer(self, ticket: Ticket, result: Result) -> None:
         ticket.result = result
         self.ready += 1
         if not self._in_order:
-            self._turns.append(ticket)
-        if self.collects_in_background:
-            self._changed.notify_all()
+            self._order.append(ticket)
+        if self.collects_in_background and not self._wake_ups:
+            self._wake_ups.put(None)

@@ -9,22 +9,24 @@ import socket
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Protocol
 
 import torch
 
-from headrace._fetch.recipe import Recipe
-from headrace._lifetime import GRACE_SECONDS, TICK_SECONDS, seconds_until
-from headrace._messages import Begin, Failure, Result, Task
+from headrace._core.lifetime import GRACE_SECONDS, TICK_SECONDS, seconds_until
+from headrace._core.machine import private_bytes
+from headrace._core.messages import Begin, Failure, Result, Startup, Task
+from headrace._fetch.config import WorkerConfig
 from headrace._transport import codec
 from headrace._transport.channel import Selector, TrainerEnd
 from headrace._transport.leases import Leases
 from headrace._transport.memory import Manifest
 from headrace._workers import child, lifeline
-from headrace._workers.crew import Death
+from headrace._workers.group import Death
 from headrace._workers.launch import launch
 
 _OUT_OF_MEMORY = (
@@ -33,28 +35,44 @@ _OUT_OF_MEMORY = (
 )
 
 
+class Context(Protocol):
+    """A context of `multiprocessing`, which stands for one way to start processes."""
+
+    @property
+    def Process(self) -> Callable[..., BaseProcess]: ...
+
+    def get_start_method(self) -> str | None: ...
+
+
 class _Process:
+    """One worker process, with the trainer's ends of its socket, lifeline and shared memory."""
+
     def __init__(
-        self, context: Any, arguments: tuple[Any, ...], stacks: Connection, leases: Leases
+        self,
+        context: Context,
+        arguments: tuple[WorkerConfig, int, Startup],
+        stacks: Connection,
+        leases: Leases,
     ) -> None:
         self.leases = leases
         ours, theirs = socket.socketpair()
         self.channel = TrainerEnd(ours)
         life, self._life = lifeline.create()
+        self._their_ends = theirs, life
+        self._start_method = context.get_start_method()
         self.process = context.Process(
             target=child.main, args=(*arguments, theirs, life, stacks), daemon=True
         )
-        with theirs, life:
-            try:
-                with _pickling_explained():
-                    launch(self.process, context.get_start_method(), life)
-            except BaseException:
-                self.channel.close()
-                self._life.close()
-                raise
+
+    def start(self) -> None:
+        theirs, life = self._their_ends
+        with _pickling_explained():
+            launch(self.process, self._start_method, life)
+        theirs.close()
+        life.close()
 
     def results(self) -> list[Result]:
-        if torch.is_inference_mode_enabled():  # later batches may be for training
+        if torch.is_inference_mode_enabled():  # These batches may be used outside that mode.
             with torch.inference_mode(False):
                 return self.results()
         return [self._unpack(message) for message in self.channel.receive()]
@@ -62,7 +80,7 @@ class _Process:
     def death(self) -> Death:
         self.process.join(GRACE_SECONDS)
         code, pid = self.process.exitcode, self.process.pid
-        who = f"DataLoader worker (pid {pid})"  # in torch's words, which programs look for
+        who = f"DataLoader worker (pid {pid})"  # Programs look for these words of torch's.
         if code is None or code >= 0:
             return Death(f"{who} exited unexpectedly with exit code {code}")
         name = {int(known): known.name for known in signal.Signals}.get(-code, -code)
@@ -72,14 +90,12 @@ class _Process:
         )
 
     def close(self, deadline: float) -> None:
-        try:
+        if self.process.pid is not None:
             self.process.join(seconds_until(deadline))
-        finally:
             self.process.kill()
             self.process.join(GRACE_SECONDS)
-            self.channel.close()
-            self._life.close()
-            self.leases.close()
+        for held in (self.channel, self._life, self.leases, *self._their_ends):
+            held.close()
 
     def _unpack(self, message: bytearray) -> Result:
         manifest, packet = pickle.loads(message)
@@ -90,39 +106,63 @@ class _Process:
             return Result(error=Failure.of(error, "while unpickling a batch", remote=False))
 
 
-class ProcessCrew:
+class ProcessWorkers:
+    """A `WorkerGroup` of processes.
+
+    While the trainer holds more than `buffers` of a worker's buffers, it copies further batches
+    out, so that shared memory stays bounded.
+    """
+
     def __init__(
-        self, recipe: Recipe, context: Any, seeds: tuple[int, int | None], buffers: int
+        self, config: WorkerConfig, context: Context | None, startup: Startup, buffers: int
     ) -> None:
-        """`buffers` is how many of one worker's may be out before batches are delivered by copy."""
-        self._recipe = weakref.ref(recipe)  # the iterator keeps it, and it may refer back to that
-        self._context = context or multiprocessing.get_context()
-        self._seeds = seeds
+        # The iterator keeps the config alive. The user's objects in it may refer to the iterator,
+        # which a strong reference from here would then keep from being collected.
+        self._config = weakref.ref(config)
+        self._context: Context = context or multiprocessing.get_context()
+        self._startup = startup
         self._buffers = buffers
         self._processes: dict[int, _Process] = {}
+        self._retired: set[_Process] = set()  # These have been told to end.
         self._selector = Selector()
-        self._stacks, self._stacks_in = multiprocessing.Pipe(duplex=False)
-        self._next_roll_call = 0.0
+        # Every worker writes its tracebacks to this pipe. The read end comes first.
+        self._stack_pipe = list(multiprocessing.Pipe(duplex=False))
+        self._next_check = 0.0
         self._stopped = False
 
     def start(self, worker: int) -> None:
-        if dead := self._processes.pop(worker, None):
+        if dead := self._processes.get(worker):
             dead.close(0.0)
-        arguments = self._recipe(), worker, self._seeds
-        process = _Process(self._context, arguments, self._stacks_in, Leases(self._buffers))
-        self._processes[worker] = process
+        config = self._config()
+        assert config is not None
+        arguments = config, worker, self._startup
+        process = _Process(self._context, arguments, self._stack_pipe[1], Leases(self._buffers))
+        self._processes[worker] = process  # If it started first, an interrupt could lose it.
+        process.start()
         self._selector.register(process.channel.socket, selectors.EVENT_READ, (worker, process))
 
+    def retire(self, worker: int) -> None:
+        process = self._processes[worker]
+        self._retired.add(process)
+        del self._processes[worker]
+        process.channel.hang_up()  # `receive` sees the socket end, and closes the process.
+
+    def worker_bytes(self) -> int:
+        pid = self._processes[0].process.pid
+        return private_bytes(pid) if pid else 0
+
     def send(self, worker: int, message: Begin | Task) -> None:
+        if type(message) is Begin:
+            self._processes[worker].leases.begin_epoch()
         packet: codec.Packet
         if type(message) is Task and _is_plain(message.indices):
-            packet = pickle.dumps(tuple(message)), [], []  # several times as fast
+            packet = pickle.dumps(tuple(message)), [], []  # This is several times as fast.
         else:
             packet = codec.pack(message)
         self._processes[worker].channel.send(pickle.dumps(packet))
 
     def receive(self, timeout: float) -> list[tuple[int, Result | Death]]:
-        self._call_roll()
+        self._hang_up_on_dead()
         arrived: list[tuple[int, Result | Death]] = []
         for key, _ in self._selector.select(timeout):
             worker, process = key.data
@@ -131,21 +171,26 @@ class ProcessCrew:
             except BlockingIOError:
                 pass
             except EOFError:
-                if not self._stopped:
-                    self._selector.unregister(key.fileobj)
+                if self._stopped:
+                    continue
+                self._selector.unregister(key.fileobj)
+                if process in self._retired:
+                    process.close(time.monotonic() + GRACE_SECONDS)
+                    self._retired.discard(process)
+                else:
                     arrived.append((worker, process.death()))
         return arrived
 
     def stack(self, worker: int) -> str:
         process = self._processes[worker].process
-        if child.STACK_SIGNAL is None or not process.is_alive():
+        if child.STACK_SIGNAL is None or process.pid is None or not process.is_alive():
             return ""
         os.kill(process.pid, child.STACK_SIGNAL)
         text, patience = b"", GRACE_SECONDS
-        while self._stacks.poll(patience):
-            text += os.read(self._stacks.fileno(), 2**16)
+        while self._stack_pipe[0].poll(patience):
+            text += os.read(self._stack_pipe[0].fileno(), 2**16)
             patience = TICK_SECONDS
-        # Idle lanes all look alike.
+        # The threads of `item_concurrency` often have the same stack, so show each stack once.
         threads = {part.partition("\n")[2]: part for part in text.decode().strip().split("\n\n")}
         return "\n\n".join(threads.values())
 
@@ -155,23 +200,26 @@ class ProcessCrew:
             process.channel.hang_up()
 
     def join(self, deadline: float) -> None:
-        while self._processes:
-            self._processes.popitem()[1].close(deadline)
+        for process in (*self._processes.values(), *self._retired):
+            process.close(deadline)
+        self._processes, self._retired = {}, set()
         self._selector.close()
-        self._stacks.close()
-        self._stacks_in.close()
+        # Drop the ends now. Left for later, their `__del__` could swallow a Ctrl-C.
+        while self._stack_pipe:
+            self._stack_pipe.pop().close()
 
-    def _call_roll(self) -> None:
-        """A dead worker's socket stays open if it left a child. Make it read as ended."""
-        if (now := time.monotonic()) < self._next_roll_call:
+    def _hang_up_on_dead(self) -> None:
+        """End each dead worker's socket, which a child process of that worker may keep open."""
+        if (now := time.monotonic()) < self._next_check:
             return
-        self._next_roll_call = now + 5 * TICK_SECONDS
+        self._next_check = now + 5 * TICK_SECONDS
         for process in list(self._processes.values()):
             if not process.process.is_alive():
                 process.channel.hang_up()
 
 
-def _is_plain(indices: Any) -> bool:
+def _is_plain(indices: object) -> bool:
+    """Whether `pickle` alone can carry these indices, because they hold no tensor."""
     return type(indices) is list and set(map(type, indices)) <= {int, type(None)}
 
 

@@ -13,7 +13,7 @@ from image_files import Files, assert_close, epoch, every_backend, recipe
 from PIL import Image, ImageOps
 from torch.utils import data
 from torchvision import transforms as v1
-from torchvision.datasets import ImageFolder, VisionDataset
+from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.transforms import v2
 
@@ -83,6 +83,21 @@ def test_a_transform_that_is_called_by_keyword_runs_as_it_is(root):
     assert_like_torch(Named(root, lambda *_, image=None: {"image": recipe()(image)}))
 
 
+def test_a_folders_pil_images_become_tensors(root):
+    class Named(ImageFolder):
+        def __getitem__(self, index):
+            return {"index": index, "image": super().__getitem__(index)[0]}
+
+    (batch,) = DataLoader(Named(root, v1.CenterCrop(9)), 10, decode=True)
+    assert (batch["image"].shape, batch["image"].dtype) == ((10, 3, 9, 9), torch.uint8)
+    with pytest.warns(UserWarning, match="delivered as uint8 tensors"):
+        (samples,) = DataLoader(
+            ImageFolder(root, v1.CenterCrop(9)), 10, collate_fn=list, decode=True
+        )
+    assert_same(torch.stack([image for image, _ in samples]), batch["image"])
+
+
+@pytest.mark.filterwarnings("ignore:decode found nothing")
 def test_a_batch_with_no_image_from_the_folder(root):
     ready = [(torch.zeros(3, 24, 24), 0)] * 6
     both = data.ConcatDataset([ready, ImageFolder(root, recipe())])
@@ -262,39 +277,10 @@ def test_draws_do_not_depend_on_threads(backend):
     assert_same(run(1, stateful, **threads, **lanes), run(2, stateful))
 
 
-def test_a_dataset_that_never_calls_a_decoder_is_shown_how():
-    with pytest.raises(RuntimeError, match=r"transform=headrace\.ImageDecoder"):
-        next(iter(DataLoader(Files(JPEGS), 4, decode=True)))
-
-
-def test_joint_transforms_are_refused():
-    with pytest.raises(TypeError, match="joint"):
-        ImageDecoder(lambda image, target: (image, target))
-    with pytest.raises(TypeError, match="joint"):
-        ImageDecoder(recipe())(JPEGS[0], 1)
-    with pytest.raises(TypeError, match="joint"):
-        DataLoader(VisionDataset(transforms=v2.RandomHorizontalFlip()), decode=True)
-
-
-MISUSES = {
-    "attribute": lambda image: image.shape,
-    "method": lambda image: image.convert("L"),
-    "index": lambda image: image[0],
-    "arithmetic": lambda image: 1 - image,
-    "numpy": np.asarray,
-    "torch": lambda image: torch.stack([image, image]),
-    "v1 Resize": v1.Resize(8),
-    "v1 ToTensor": v1.ToTensor(),
-    "v1 Normalize": v1.Normalize(files.MEAN, files.STD),
-    "v2 Normalize": v2.Normalize(files.MEAN, files.STD),
-    "v2 flip": v2.RandomHorizontalFlip(1),
-    "v2 in a dict": lambda image: v2.Resize(8)({"image": image}),
-    "v2 function": v2.functional.horizontal_flip,
-}
-
-
-@pytest.mark.parametrize("misuse", MISUSES)
-def test_a_placeholder_used_as_an_image_says_so(misuse):
-    dataset = Files(JPEGS, v1.Compose([ImageDecoder(recipe()), MISUSES[misuse]]))
-    with pytest.raises(TypeError, match="a placeholder, not an image"):
-        next(iter(DataLoader(dataset, 4, decode=True)))
+def test_a_dataset_that_decode_cannot_speed_up_still_loads_and_says_why_once():
+    dataset = Files(JPEGS, lambda file: torch.tensor(len(file)))
+    with pytest.warns(UserWarning, match="nothing to speed up.*opens no JPEG") as caught:
+        loader = DataLoader(dataset, 4, num_workers=2, decode=True)
+        epochs = [list(loader), list(loader)]
+    assert [each.category for each in caught].count(UserWarning) == 1
+    assert_same(epochs, [list(data.DataLoader(dataset, 4))] * 2)

@@ -1,7 +1,9 @@
 """Whatever Pillow opens gives what `convert("RGB")` gives, and a bad file costs only its batch."""
 
+import random
 import struct
 import traceback
+from contextlib import suppress
 
 import image_files as files
 import pytest
@@ -65,7 +67,7 @@ BAD = {
     "cut PNG": encode(IMAGE, "PNG")[:-3000],
     "bad past its header": files.bad_past_its_header(),
 }
-# The first is found while the sample is loaded, and the second only when the batch is decoded.
+# The first is found when the file is opened, and the second only when it is loaded.
 early_and_late = pytest.mark.parametrize("bad", ["text", "bad past its header"])
 
 
@@ -143,6 +145,25 @@ def test_load_truncated_images_is_honoured(monkeypatch, backend):
 def test_damage_that_pillow_reads_past(backend):
     damaged = [JPEG[:-300] + b"\xff\xd9", JPEG[:900] + bytes(50) + JPEG[950:], JPEG]
     assert_same(list(ImageDecoder(backend=backend).run(images=damaged)), rgb(damaged))
+
+
+@every_backend
+@pytest.mark.filterwarnings("ignore:DALI failed")
+def test_damage_anywhere_is_refused_exactly_where_pillow_refuses_it(backend):
+    draw, damaged = random.Random(0), []
+    for file in [JPEG, SUBSAMPLED["progressive"], encode(IMAGE, restart_marker_blocks=3)] * 40:
+        cut = draw.randrange(2, len(file))
+        noise = draw.randbytes(draw.choice([1, 8, 400]))
+        damaged.append(file[:cut] + draw.choice([file, noise + file[cut + len(noise) :]]))
+    sound = []
+    for number, file in enumerate(damaged):
+        with suppress(Exception):
+            sound.append(files.open_rgb(file) and number)
+    assert 20 < len(sound) < 100
+    # The window lies above most of the damage.
+    decoder = ImageDecoder(v1.Lambda(lambda image: image.crop((0, 0, 1, 1))), backend=backend)
+    loader = DataLoader(Files(damaged), 120, decode=decoder, on_error="skip", max_errors=120)
+    assert [labels.tolist() for _, labels in loader] == [sound]
 
 
 @every_backend

@@ -11,7 +11,8 @@ from image_files import Files, every_backend, recipe
 from torchvision import transforms as v1
 
 from headrace import DataLoader, GraphDecoder, ImageDecoder
-from headrace._decode import dali, jpegs
+from headrace._decode.codecs import dali
+from headrace._decode.codecs.stage_graph import Layout
 from support import assert_same, needs_cuda
 
 pytestmark = files.dali_must_work
@@ -37,14 +38,18 @@ def rows():
 
 
 def test_the_mixed_graph_serialises_and_its_operators_have_their_backends():
-    pipeline, outputs = dali.make_pipeline(jpegs.define, gpu=True)
+    pipeline, outputs = dali.make_pipeline(Layout(2, True, 0.65).define, gpu=True)
     assert pipeline.serialize()
     ops = dali.library().ops
     offered = {"cpu": ops.cpu_ops(), "gpu": ops.gpu_ops(), "mixed": ops.mixed_ops()}
     asked = {(str(op.spec).split()[2].rstrip(":"), op._op.device) for op in dali.operators(outputs)}
-    assert {("decoders__ImageSlice", "mixed"), ("Resize", "gpu")} <= asked
+    assert {("decoders__Image", "mixed"), ("Resize", "gpu")} <= asked
     assert [(name, device) for name, device in asked if name not in offered[device]] == []
-    assert dali.input_names(outputs) == ["anchor", "interpolation", "jpeg", "shape", "size"]
+    _, on_cpu = dali.make_pipeline(Layout(2, True, 0.65).define, gpu=False)
+    names = [
+        sorted(str(op.spec).split()[2] for op in dali.operators(each)) for each in (outputs, on_cpu)
+    ]
+    assert names[0] == names[1]
 
 
 @every_backend
@@ -133,9 +138,9 @@ def test_outputs_stay_intact_with_batches_in_flight_and_after_the_pipeline():
     for _ in range(3):
         feeds = [{"jpeg": [np.frombuffer(f, np.uint8)], "flip": [np.int32(0)[...]]} for f in JPEGS]
         started = [graph.start(feed) for feed in feeds]
-        held += [collect()["image"][0] for collect in started]
+        held += [collect()["image"] for collect in started]
     del graph, started
-    assert_same(held, list(PIXELS) * 3)
+    assert_same([output.tensors(None)[0] for output in held], list(PIXELS) * 3)
 
 
 def test_a_failure_of_dalis_own_is_reported(monkeypatch):

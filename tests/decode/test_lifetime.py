@@ -10,10 +10,14 @@ import psutil
 import pytest
 import torch
 from image_files import Files, assert_close, epoch, every_backend, recipe
+from interrupts import at_each_line
+from PIL import Image
 from torch.utils import data
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 from headrace import DataLoader, ImageDecoder
+from headrace._decode import recording
 from support import ROOT, assert_same, needs_cuda, run_python, running, wait_until
 
 pytestmark = files.dali_must_work
@@ -127,7 +131,16 @@ def test_exit_with_batches_in_flight():
             held.append(iter(loader))
         print([len(next(batches)[0]) for batches in held])
     """
-    done = run_python(script, cwd=ROOT / "tests")
+    done = run_python(script, cwd=ROOT / "tests" / "helpers")
     assert done.stdout == "[16, 16, 16]\n"
     assert "Traceback" not in done.stderr
     assert "terminate" not in done.stderr
+
+
+def test_an_interrupt_at_any_line_of_a_transform_leaves_no_hook_switched_on():
+    decoder = ImageDecoder(v2.Lambda(lambda image: image), backend="pillow")
+    image = Image.new("RGB", (4, 4))
+    for interrupt in at_each_line():
+        with interrupt as hit:
+            decoder.run(images=[image])
+        assert (recording.running_step.get(), recording.current()) == (None, None), hit

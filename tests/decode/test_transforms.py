@@ -1,12 +1,10 @@
 """Recipes that people really use, steps that the decoder does not know, and the kernels."""
 
-import itertools
-
 import image_files as files
 import pytest
 import torch
 from image_files import COLOUR, GEOMETRIC, MEAN, STD, Files, assert_close, epoch, every_backend
-from PIL import Image
+from PIL import Image, ImageFilter
 from torch.utils import data
 from torchvision import models, tv_tensors
 from torchvision import transforms as v1
@@ -14,8 +12,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import functional, v2
 
 from headrace import DataLoader, ImageDecoder
-from headrace._decode import colour, execute, jpegs, ops
-from headrace._decode.draws import Draws
+from headrace._decode import stage
+from headrace._decode.kernels import colour, resize
 from support import SHARED_IMAGES, assert_same, needs_cuda, needs_shared_images
 
 pytestmark = files.dali_must_work
@@ -84,13 +82,16 @@ class Corner(v1.CenterCrop):
         return functional.crop(image, 0, 0, *self.size)
 
 
-UNKNOWN = {
+PUT_OFF = {
     "Lambda": v1.Lambda(lambda image: image.rotate(90)),
-    "RandAugment": v1.RandAugment(),
-    "TrivialAugmentWide": v2.TrivialAugmentWide(),
     "Corner": Corner(30),
     "Resize": v1.Resize(20, v1.InterpolationMode.LANCZOS),
     "RandomApply(RandomRotation)": v1.RandomApply([v1.RandomRotation(30)]),
+}
+LOOKING = {
+    "Lambda": v1.Lambda(lambda image: image.filter(ImageFilter.MedianFilter)),
+    "RandomPerspective": v2.RandomPerspective(p=1),
+    "RandomApply(AugMix)": v1.RandomApply([v1.AugMix()], 1),
 }
 
 
@@ -99,24 +100,41 @@ def around(step):
 
 
 @every_backend
-@pytest.mark.parametrize("name", UNKNOWN)
-def test_an_unknown_step_runs_in_its_place(backend, name):
-    compare(around(UNKNOWN[name]), backend, tolerance=0)
+@pytest.mark.parametrize("name", LOOKING)
+def test_a_step_that_needs_pixels_runs_in_its_place(backend, name):
+    compare(around(LOOKING[name]), backend, tolerance=0)
 
 
-@pytest.mark.parametrize("name", UNKNOWN)
-def test_explain_and_strict_name_an_unknown_step(name):
-    decoder = ImageDecoder(around(UNKNOWN[name]), backend="dali")
+@every_backend
+@pytest.mark.parametrize("name", PUT_OFF)
+def test_a_step_that_is_written_with_pillow_is_put_off(backend, name):
+    compare(around(PUT_OFF[name]), backend, tolerance=GEOMETRIC if name == "Resize" else 0)
+    decoder = ImageDecoder(around(PUT_OFF[name]), backend="dali", strict=True)
+    assert "worker" not in decoder.explain()
+
+
+@pytest.mark.parametrize("name", LOOKING)
+def test_explain_and_strict_name_a_step_that_needs_pixels(name):
+    decoder = ImageDecoder(around(LOOKING[name]), backend="dali")
     assert decoder.explain().splitlines() == [
         "decode: worker, with DALI",
         "RandomCrop: worker",
-        f"{name}: worker, by its own code (not a known step)",
+        f"{name}: worker, by its own code, which needs the pixels",
         *(f"{step}: stage" for step in ("RandomHorizontalFlip", "ToTensor", "Normalize")),
     ]
     assert f"{name}: worker" in DataLoader(Files(JPEGS), decode=decoder).explain()
     with pytest.raises(ValueError, match="would run in the workers") as caught:
-        ImageDecoder(around(UNKNOWN[name]), strict=True)
+        ImageDecoder(around(LOOKING[name]), strict=True)
     assert name in str(caught.value)
+
+
+def test_strict_also_catches_a_step_that_looks_at_only_some_images():
+    def sometimes(image):
+        return image.filter(ImageFilter.MedianFilter) if image.width == 130 else image
+
+    decoder = ImageDecoder(v1.Compose([sometimes, v1.CenterCrop(9)]), strict=True)
+    with pytest.raises(ValueError, match="sometimes would run in the workers"):
+        list(DataLoader(Files(JPEGS), 2, decode=decoder))
 
 
 @every_backend
@@ -124,7 +142,9 @@ def test_an_unknown_step_gets_the_type_that_it_expects(backend):
     seen = []
 
     def note(image):
-        seen.append(Image.Image if isinstance(image, Image.Image) else (type(image), image.dtype))
+        kinds = Image.Image, tv_tensors.Image, torch.Tensor
+        kind = next(kind for kind in kinds if isinstance(image, kind))
+        seen.append(kind if kind is Image.Image else (kind, image.dtype))
         return image
 
     steps = [note, v2.CenterCrop(9), note, v2.PILToTensor(), note, *FINISH_V2, note]
@@ -150,20 +170,19 @@ def test_what_torchvision_refuses_gets_its_error(steps):
     assert str(ours.value).split("Got")[0] == str(theirs.value).split("Got")[0]
 
 
-@pytest.mark.parametrize("way", ["cpu", "floats", pytest.param("cuda", marks=needs_cuda)])
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-def test_resizes_match_pillow_at_extreme_sizes(monkeypatch, way, mode):
-    if way == "floats":  # the GPU's code, on the CPU
-        monkeypatch.setattr(ops, "resize_bytes", lambda x, _, *to: ops.resize_as_floats(x, *to))
+@pytest.mark.parametrize("backend", ["auto", "dali"])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos"])
+def test_resizes_match_pillow_at_extreme_sizes(backend, mode):
     shapes = [(1, 1), (1, 7), (7, 1), (4, 2), (2, 5), (33, 50), (2000, 3), (3, 2000)]
-    for old, new in itertools.product(shapes, shapes):
-        if max(old[0], new[0]) == max(old[1], new[1]) == 2000:
-            continue  # it would pass through 2000x2000
-        image = files.noise(*old)
-        theirs = image.resize(new[::-1], Image.Resampling[mode.upper()])
-        pixels = functional.pil_to_tensor(image).to("cuda" if way == "cuda" else "cpu")
-        ours = execute.run_one(pixels, [ops.Op(ops.resize, (new, mode))])
-        assert files.distance(ours, functional.pil_to_tensor(theirs)) <= GEOMETRIC, (old, new)
+    step = v1.Resize((1, 1), v1.InterpolationMode(mode))
+    decoder = ImageDecoder(step, backend=backend)
+    for new in shapes:
+        step.size = new
+        # Others would pass through 2000x2000.
+        olds = [old for old in shapes if min(max(old[0], new[0]), max(old[1], new[1])) < 2000]
+        sources = [files.encode(files.noise(*old), quality=95) for old in olds]
+        theirs = [functional.pil_to_tensor(step(files.open_rgb(file))) for file in sources]
+        assert files.distance(decoder.run(images=sources), torch.stack(theirs)) <= GEOMETRIC, new
 
 
 @every_backend
@@ -174,9 +193,10 @@ def test_grayscale_of_a_grey_tensor(backend):
 
 
 @pytest.mark.parametrize("shape", [(1500, 16), (1500, 48), (1, 1500), (192, 288), (95, 97)])
-def test_dalis_resize_is_close_enough_at_the_least_size_that_it_is_given(monkeypatch, shape):
-    monkeypatch.setattr(ops, "interpolate", None)  # so that only DALI can have resized
-    transform = v1.Compose([v1.Resize([jpegs._LEAST_DALI_SIDE] * 2), *FINISH])
+def test_dalis_resize_is_close_on_noise(monkeypatch, shape):
+    monkeypatch.setattr(stage, "_CHECKED_IMAGES", 0)
+    monkeypatch.setattr(resize, "interpolate", None)  # so that only DALI can have resized
+    transform = v1.Compose([v1.Resize((96, 96)), *FINISH])
     sources = [files.encode(files.speckles(*shape, n), quality=95, subsampling=0) for n in range(8)]
     compare(transform, "dali", sources=sources)
 
@@ -197,19 +217,19 @@ def test_hue(device, shift):
     cases = [(pixels, True, functional.pil_to_tensor(functional.adjust_hue(image, shift)))]
     cases += [(each, False, functional.adjust_hue(each, shift)) for each in (pixels, pixels / 255)]
     for source, pil, expected in cases:
-        assert files.distance(colour.hue(source[None].to(device), [shift], pil)[0], expected) < 0.05
+        shifts = torch.tensor([shift], dtype=torch.float64, device=device)
+        shifted = colour.hue.run(source[None].to(device), shifts, pil)
+        assert files.distance(shifted[0], expected) < 0.05
 
 
 @devices
 @pytest.mark.parametrize("name", COLOUR_RECIPES)
 def test_a_batch_together_equals_its_images_one_by_one(device, name):
-    plan = ImageDecoder(RECIPES[name], backend="pillow")._plan
-    draws = Draws(torch.Generator().manual_seed(0))
-    images = [plan.apply(plan.open(file, "image"), draws, None) for file in JPEGS * 4]
-    expected = torch.stack([execute.run_one(image.source, image.program) for image in images])
-    batch = torch.stack([image.source for image in images]).to(device)
-    together = execute.run_together(batch, [image.program for image in images])
-    assert files.distance(together, expected, 1 / max(STD)) < 0.05
+    decoder = ImageDecoder(RECIPES[name], backend="dali", device=device)
+    torch.manual_seed(0)
+    expected = torch.cat([decoder.run(images=[file]).cpu() for file in JPEGS * 2])
+    torch.manual_seed(0)
+    assert files.distance(decoder.run(images=JPEGS * 2), expected, 1 / max(STD)) < 0.05
 
 
 def test_autocast_changes_nothing():

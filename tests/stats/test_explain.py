@@ -34,11 +34,11 @@ def test_every_stage_in_order_with_its_bound_and_nothing_is_started():
     )
     assert stages(loader) == [
         ("sampler", "in next(), 9 batches ahead"),
-        ("fetch", "in worker processes: 2, with 8 lanes each"),
+        ("fetch", "in worker processes: 2, with 8 threads each"),
         ("transform", "in worker processes"),
+        ("collate", "in worker processes"),
         ("CPU queue", "at most 5 batches"),
         ("decode", "in the stage thread"),
-        ("collate", "in the stage thread"),
         ("GPU queue", "at most 4 batches"),
     ]
     assert "CenterCrop: stage" in loader.explain()
@@ -46,9 +46,12 @@ def test_every_stage_in_order_with_its_bound_and_nothing_is_started():
 
 
 def test_a_custom_collate_fn_follows_the_decoding():
-    loader = DataLoader([b""], num_workers=1, collate_fn=as_list, decode=v2.CenterCrop(8))
-    assert [name for name, _ in stages(loader)][2:] == ["decode", "CPU queue", "collate"]
-    assert stages(loader)[-1] == ("collate", "in next()")
+    def after_fetching(backend):
+        decoder = ImageDecoder(v2.CenterCrop(8), backend=backend)
+        return stages(DataLoader([b""], num_workers=1, collate_fn=as_list, decode=decoder))[2:]
+
+    assert [name for name, _ in after_fetching("auto")] == ["decode", "collate", "CPU queue"]
+    assert after_fetching("dali")[-1] == ("collate", "in next()")
 
 
 def test_repr_is_the_same_on_one_line():

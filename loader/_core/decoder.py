@@ -1,0 +1,77 @@
+"""The interface through which the engine runs a loader's `decode` option.
+
+A decoder has two halves. `Decoder` runs where samples are loaded, which is usually in a worker.
+`BatchDecoder` runs in the device stage, the trainer's thread that prepares batches for the GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+
+from headrace._core.context import BatchContext
+from headrace._core.messages import Result, Route
+
+# An `Upload` starts a tensor's copy to the stage's device, without waiting for it.
+Upload = Callable[[torch.Tensor], torch.Tensor]
+
+
+class DecodePlan(NamedTuple):
+    """Where decoding runs. It is decided once, and both the engine and `explain()` read it."""
+
+    device: torch.device | None
+    # Whether the device stage makes the pixels. Otherwise the workers do.
+    in_stage: bool
+    # Where `collate_fn` runs: where samples are loaded, in the stage, or inside `next()`.
+    collates_in: Literal["worker", "stage", "next"]
+    # Whether `prepare` has work to do. If not, `__getitems__` may return whatever it likes.
+    prepares: bool = True
+
+    @property
+    def collates_late(self) -> bool:
+        return self.collates_in == "next"
+
+
+class Decoder(Protocol):
+    """The half that runs where samples are loaded. Each worker process has its own copy."""
+
+    @property
+    def plan(self) -> DecodePlan: ...
+
+    def source_for(self, dataset: Any) -> Any:
+        """What one batch of a map-style dataset is read from: the dataset, or a faster stand-in."""
+
+    def prepare(self, sample: Any) -> Any:
+        """Turn a sample, after the loader's `transform`, into what `collate` takes."""
+
+    def collate(self, batch: BatchContext, samples: list[Any]) -> Result:
+        """Make the batch, or what the stage needs to make it."""
+
+    def close(self) -> None:
+        """Let go of threads and memory. The decoder can be used again."""
+
+    def open_stage(self, device: torch.device | None, upload: Upload) -> BatchDecoder:
+        """Make the half that runs in the device stage. Call it only if `plan.in_stage` is set."""
+
+    def is_outdated(self) -> bool:
+        """Whether the user has changed something of which running workers hold an old copy."""
+
+    def describe(self, routes: Mapping[Route, int]) -> list[str]:
+        """Lines for `explain()`, from the routes that images have taken so far."""
+
+
+class BatchDecoder(Protocol):
+    """The half that runs in the device stage, on one thread."""
+
+    def start(self, result: Result) -> Callable[[], Result]:
+        """Start to decode a batch, and return a function that waits for it.
+
+        Several batches may be started at once. Call their functions in the same order.
+        """
+
+    def release(self) -> None:
+        """Free what the latest batch was made from. Call it once the device has finished."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Keeps decoded images on disk, so that a file is decoded once."""

@@ -1,0 +1,1 @@
+"""Image files, and the libraries that decode them."""

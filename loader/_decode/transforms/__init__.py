@@ -1,0 +1,1 @@
+"""The steps of a torchvision transform, and how each is recorded."""

@@ -1,1 +1,0 @@
-"""The trainer's side: the iterator, and the stages between the workers and `next()`."""

@@ -1,0 +1,1 @@
+"""Every hook on another library, and all that we know of one."""

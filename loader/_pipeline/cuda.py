@@ -1,0 +1,108 @@
+"""The transfers that work ahead of the trainer: into pinned memory, and to a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from headrace._core import torch_private
+from headrace._pipeline.transfer import Movable, Transfer
+from headrace.collate._memory import is_dense
+from headrace.collate._walk import replace
+
+
+class Pinning(Transfer):
+    """Uses torch's pinned allocator, which keeps the memory until the user's own copy is done."""
+
+    works_ahead = True
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        # Pinning on a thread that has no device would create a context on GPU 0.
+        self._index = torch.get_device_module().current_device()
+
+    def enter_thread(self) -> None:
+        torch.set_num_threads(1)  # or each copy would take every core from the workers
+        torch.get_device_module().set_device(self._index)
+
+    def send(self, batch: Any) -> Any:
+        return torch_private.pin(batch)
+
+    def send_now(self, batch: Any) -> Any:
+        return torch_private.pin(batch)
+
+
+class Upload(Transfer):
+    """Copies batches to the GPU while the trainer's stream computes."""
+
+    works_ahead = True
+
+    def __init__(self, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index))
+        self._index = index
+        self._stream = _side_stream(index)
+        self._sources: list[torch.Tensor] = []
+
+    def enter_thread(self) -> None:
+        torch.set_num_threads(1)
+        torch.cuda.set_device(self._index)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        try:
+            # Left by itself, the stream's block would make a context on the previous device.
+            with torch.cuda.device(self._index), torch.cuda.stream(self._stream):
+                yield
+        finally:
+            # Once this event has passed, the batch is complete for any stream, and the buffers
+            # that it was read from, ours and DALI's, can be filled again.
+            done = torch.cuda.Event(blocking=True)
+            done.record(self._stream)
+            done.synchronize()
+            self._sources.clear()
+
+    def send(self, batch: Any) -> Any:
+        return replace(batch, Movable, self._copy)
+
+    def claim(self, batch: Any) -> None:
+        stream = torch.cuda.current_stream(self._index)
+
+        def record(tensor: torch.Tensor) -> torch.Tensor:
+            # Without this, the side stream could reuse the memory while the trainer's reads it.
+            if tensor.device == self.device and is_dense(tensor):
+                tensor.record_stream(stream)
+            return tensor
+
+        replace(batch, torch.Tensor, record, objects=True)  # a decoder fills plain objects too
+
+    def _copy(self, value: Any) -> Any:
+        if not _is_plain_cpu_tensor(value):
+            return value  # `finish` moves it, as there is no telling which memory to record
+        # Only from pinned memory does a copy return before the GPU has done it.
+        plain = value.as_subclass(torch.Tensor)
+        source = torch.empty_like(plain, pin_memory=True).copy_(plain)
+        self._sources.append(source)
+        if type(value) is not torch.Tensor:  # so that the subclass decides what `to` keeps
+            source = source.as_subclass(type(value))
+            vars(source).update(vars(value))
+        return source.to(self.device, non_blocking=True)
+
+
+@cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """One for all epochs and loaders, since torch reuses freed memory on its own stream only."""
+    return torch.cuda.Stream(index)
+
+
+def _is_plain_cpu_tensor(value: object) -> bool:
+    """Whether one copy of its storage moves it. A subclass may have other ways or other parts."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value).to is torch.Tensor.to
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and value.is_cpu
+        and is_dense(value)
+    )

@@ -1,0 +1,78 @@
+"""Where a run stands. Only delivered batches count, whatever has been prefetched."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, NamedTuple
+
+from headrace._core.messages import Progress
+from headrace._core.snapshots import SavedState
+
+# For each earlier pass over a sampler: its epoch, and how many times the sampler was read.
+History = tuple[tuple[int, int], ...]
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    batches: int = 0
+    errors: int = 0  # samples that `on_error` has let pass in this epoch
+    finished: bool = False  # the epoch's last batch has been delivered
+
+    sampler: SavedState | None = None
+    # Kept only for a sampler whose order may depend on its earlier passes.
+    history: History | None = None
+    # The indices of the last batch, or else their checksum from a loaded state.
+    indices: Any = None
+    loaded_checksum: int | None = None
+
+    # One entry for each worker, if the dataset is a stream or keeps a state.
+    workers: tuple[Progress, ...] = ()
+    turn: int = 0  # the worker whose batch is next
+
+    # The rest is not saved.
+    started: bool = False  # a pass has used this position up
+    restored: bool = False  # it was loaded, and the sampler and dataset have yet to catch up
+    sampler_reads: int = 0  # in this epoch, with those for batches that were only prefetched
+
+    @property
+    def checksum(self) -> int | None:
+        """Tells whether a replay has reached the same batch."""
+        return self.loaded_checksum if self.indices is None else checksum(self.indices)
+
+    @property
+    def is_midway(self) -> bool:
+        return self.batches > 0 and not self.finished
+
+    def detached(self) -> Position:
+        """Without its ties to a running dataset, so that it can be copied or pickled."""
+        return self._replace(workers=tuple(each._replace(save_now=None) for each in self.workers))
+
+    def moved_to(self, epoch: int) -> Position:
+        """The start of another epoch, with the states that are carried over into it."""
+        history = self.history
+        if history is not None and self.sampler_reads:
+            history += ((self.epoch, self.sampler_reads),)
+        # A state from the middle of a pass would make the new epoch start in its middle.
+        sampler_is_midway = not self.finished and (self.batches or self.started)
+        stream_is_midway = not self.finished and any(worker.batches for worker in self.workers)
+        workers = tuple(Progress(saved=_carried_over(worker.saved)) for worker in self.workers)
+        return Position(
+            epoch,
+            sampler=None if sampler_is_midway else _carried_over(self.sampler),
+            history=history,
+            workers=() if stream_is_midway else workers,
+            restored=self.restored,
+        )
+
+
+def checksum(indices: Any) -> int | None:
+    """The CRC-32 of a batch's indices. None unless they are integers or strings."""
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    values = indices if isinstance(indices, list | tuple) else [indices]
+    if not all(isinstance(value, str) or hasattr(value, "__index__") for value in values):
+        return None
+    return zlib.crc32(" ".join(map(format, values)).encode())
+
+
+def _carried_over(saved: SavedState | None) -> SavedState | None:
+    return saved and SavedState(saved.frozen)

@@ -1,0 +1,131 @@
+"""Joins documents, and cuts them into sequences of one length."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from headrace.collate._numbers import Tokens, as_tokens
+from headrace.collate._pack import IGNORE_INDEX, check_unpadded
+from headrace.samplers._checks import integer
+
+from ._source import Source, as_stream
+from ._stream import COUNT, Place, Reader, Stream, ended_early
+
+Packed = dict[str, torch.Tensor]
+
+
+def pack(
+    stream: Source[object],
+    length: int,
+    *,
+    field: str = "input_ids",
+    eos: int | None = None,
+    drop_last: bool = False,
+) -> Stream[Packed]:
+    """Sequences of `length` tokens. A document that does not fit goes on in the next sequence.
+
+    Each is a dict of int64 tensors: "input_ids"; "position_ids", which count from 0 in each piece
+    of a document; and "labels", which are -100 at the start of each piece.
+
+    Args:
+        stream: a dataset or list of documents: lists, arrays or tensors of token ids, or dicts.
+        length: the tokens in a sequence.
+        field: the key of a dict's token ids. Its "labels", if any, are packed beside them,
+            and its other keys are left out.
+        eos: a token to put after each document.
+        drop_last: leave out the last sequence if it is short.
+    """
+    eos = None if eos is None else integer("eos", eos, 0)
+    return _Pack(as_stream(stream), integer("length", length, 1), field, eos, bool(drop_last))
+
+
+class _Pack(Stream[Packed]):
+    """Its place is the source's before the latest document, and that document's tokens used."""
+
+    def __init__(
+        self, source: Stream[object], length: int, field: str, eos: int | None, drop_last: bool
+    ) -> None:
+        description = f"pack({source}, {length}, eos={eos}, drop_last={drop_last})"
+        super().__init__(description, (source._form, COUNT), source._cursors)
+        self._source, self._length, self._field = source, length, field
+        self._eos = None if eos is None else np.array([eos])
+        self._drop_last = drop_last
+        self._ramp = np.arange(length, dtype=np.int64)
+
+    def _read(self, epoch: int, place: Place) -> Reader[Packed]:
+        source, previous = self._source._read(epoch, place[0]), place
+
+        def items() -> Iterator[Packed]:
+            nonlocal place, previous
+            used, room = place[1], self._length
+            pieces: list[Tokens] = []
+            labelled: list[tuple[int, Tokens]] = []  # labels of pieces, each with its start
+            for document in source.items:
+                tokens, labels = self._unwrap(document)
+                if used > (total := len(tokens)):
+                    break
+                while used < total:
+                    pieces.append(piece := tokens[used : used + room])
+                    if labels is not None:
+                        labelled.append((self._length - room, labels[used : used + room]))
+                    used, room = used + len(piece), room - len(piece)
+                    if not room:
+                        place, previous = (source.place(True), used), place
+                        yield self._sequence(pieces, labelled)
+                        pieces, labelled, room = [], [], self._length
+                used = 0
+            if used:
+                raise ended_early(self._source)
+            place, previous = (source.place(False), 0), place
+            if pieces and not self._drop_last:
+                yield self._sequence(pieces, labelled)
+
+        return Reader(items(), lambda again: previous if again else place)
+
+    def _sequence(self, pieces: list[Tokens], labelled: list[tuple[int, Tokens]]) -> Packed:
+        ids = _join(pieces)
+        labels, positions = ids.copy(), self._ramp[: len(ids)].copy()
+        for start, own in labelled:
+            labels[start : start + len(own)] = own
+        start = 0
+        for size in map(len, pieces):
+            labels[start] = IGNORE_INDEX
+            if start:
+                positions[start : start + size] = self._ramp[:size]
+            start += size
+        return {
+            "input_ids": torch.from_numpy(ids),
+            "labels": torch.from_numpy(labels),
+            "position_ids": torch.from_numpy(positions),
+        }
+
+    def _unwrap(self, document: object) -> tuple[Tokens, Tokens | None]:
+        """A document's tokens and its labels, each with `eos`."""
+        if not isinstance(document, (dict, Mapping)):
+            return self._row(document), None
+        if self._field not in document:
+            raise ValueError(
+                f"cannot pack a document with keys {list(document)} and no {self._field!r}: "
+                "tokenize it first, or name its token ids with field="
+            )
+        if "attention_mask" in document:
+            check_unpadded(document["attention_mask"])
+        tokens = self._row(document[self._field])
+        if "labels" not in document:
+            return tokens, None
+        if len(labels := self._row(document["labels"])) != len(tokens):
+            counts = len(document["labels"]), len(document[self._field])
+            raise ValueError("a document has {} labels for {} tokens".format(*counts))
+        return tokens, labels
+
+    def _row(self, row: object) -> Tokens:
+        try:
+            tokens = as_tokens(row)
+        except ValueError as error:
+            raise ValueError(f"cannot pack a document: {error}") from None
+        return tokens if self._eos is None else _join([tokens, self._eos])
+
+
+def _join(rows: list[Tokens]) -> Tokens:
+    return np.concatenate(rows, dtype=np.int64, casting="unsafe")  # an empty row may be of floats

@@ -1,0 +1,68 @@
+"""What users stored with a release. Never write the files in states/ again."""
+
+import pickle
+from pathlib import Path
+
+import image_files as files
+import pytest
+import torch
+from released import DECODING_LOADERS, LOADERS
+
+from headrace import DataLoader
+from support import assert_same
+
+STATES = Path(__file__).parent / "states"
+PICKLES, YIELDS = pickle.loads((STATES / "pickles-0.1.0.pkl").read_bytes())
+# The images were made with torch 2.14. Older libraries round a resize otherwise, under 0.1.0 too.
+TOLERANCE = 0.01 if torch.__version__ >= "2.14" else files.GEOMETRIC
+
+pytestmark = pytest.mark.filterwarnings("ignore:Resuming reads")
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_states_of_format_1_resume_to_the_same_batches(name):
+    state, rest = torch.load(STATES / f"version-1-{name}.pt", weights_only=True)
+    loader = LOADERS[name]()
+    loader.load_state_dict(state)
+    assert len(rest) == 2
+    assert_same(list(loader), rest)
+
+
+@pytest.mark.parametrize("name", DECODING_LOADERS)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "thread"}], ids=str
+)
+def test_states_of_format_1_resume_to_the_same_images(name, options):
+    state, rest, jpegs = torch.load(STATES / f"version-1-{name}.pt", weights_only=True)
+    loader = DECODING_LOADERS[name]([jpeg.numpy().tobytes() for jpeg in jpegs], **options)
+    loader.load_state_dict(state)
+    files.assert_close(list(loader), rest, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", YIELDS)
+def test_a_pickled_loader_or_sampler_yields_what_it_did(name):
+    loaded = pickle.loads(PICKLES[name])
+    assert_same(list(loaded.build() if name == "builder" else loaded), YIELDS[name])
+
+
+def test_a_pickled_sampler_keeps_its_own_epoch_and_length():
+    sampler = pickle.loads(PICKLES["sampler"])
+    sampler.set_epoch(4)
+    assert sampler.epoch == 4
+    assert sorted(pickle.loads(PICKLES["random sampler"])) == list(range(10))
+
+
+def test_pickled_stats_print():
+    stats = pickle.loads(PICKLES["stats"])
+    assert (stats.batches, stats.samples) == (3, 10)
+    assert "over 3 batches" in str(stats)
+
+
+def test_pickled_decoders_keep_their_options():
+    images, graph = (pickle.loads(PICKLES[name]) for name in ("image decoder", "graph decoder"))
+    rows = [{"jpeg": jpeg} for jpeg in files.jpegs(1)]
+    assert next(iter(DataLoader(rows, decode=images)))["jpeg"].shape == (1, 3, 16, 16)
+    assert next(iter(DataLoader(rows, decode=graph)))["image"].shape == (1, 40, 48, 3)
+    assert "ToTensor: stage" in images.explain()
+    with pytest.raises(Exception, match="max_pixels=9999"):
+        images.run(images=files.jpegs(1, 100, 100))
