@@ -1,15 +1,18 @@
 """The image datasets and their recipes, written as their users write them."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import Dataset
 from torchvision import transforms
 from torchvision.datasets import CIFAR10, ImageFolder, VisionDataset
+from torchvision.transforms import functional
 
 from benchmarks.spec import Job
 
@@ -32,6 +35,7 @@ def steps(job: Job, api: ModuleType) -> tuple[list[Step], list[Step]]:
         "trivial-augment": ([*crop, api.TrivialAugmentWide()], [api.RandomErasing()]),
         "color-jitter": ([*crop, api.ColorJitter(0.4, 0.4, 0.4, 0.1)], []),
         "evaluation": ([api.Resize(job.side * 8 // 7), api.CenterCrop(job.side)], []),
+        "tiles": ([api.RandomCrop(job.side, pad_if_needed=True)], []),
         "cifar": ([api.RandomCrop(job.side, padding=4), flip], []),
     }[job.recipe]
 
@@ -78,6 +82,43 @@ class HandWritten(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         return self.transform(Image.open(self.paths[index]).convert("RGB")), index
+
+
+class CallsFunctions(HandWritten):
+    """The same recipe, with no transform object."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.size = [job.side, job.side]
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        image = Image.open(self.paths[index]).convert("RGB")
+        box = transforms.RandomResizedCrop.get_params(image, [0.08, 1.0], [3 / 4, 4 / 3])
+        image = functional.resized_crop(image, *box, self.size)
+        image = functional.hflip(image) if random.random() < 0.5 else image
+        return functional.normalize(functional.to_tensor(image), MEAN, STD), index
+
+
+class Tiles(HandWritten):
+    """It looks at pixels: of sixteen tiles, it keeps the one with the most contrast."""
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        image = Image.open(self.paths[index]).convert("RGB")
+        tiles = [self.transform.transforms[0](image) for _ in range(16)]
+        best = np.asarray(max(tiles, key=lambda tile: np.ptp(np.asarray(tile))))
+        return (torch.tensor(best).permute(2, 0, 1).contiguous() / 255 - 0.5) * 4, index
+
+
+class Arrays(Dataset[Any]):
+    def __init__(self, job: Job) -> None:
+        self.transform = transform(job)
+        self.data = np.random.default_rng(0).integers(0, 256, (job.samples, 32, 32, 3), np.uint8)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.transform(Image.fromarray(self.data[index])), index
 
 
 class Cifar(CIFAR10):

@@ -31,6 +31,12 @@ def _against_peers(job: Job, cores: int) -> Workload:
         Contender("headrace, decode=True", "ours:stock", decoding),
         Contender("headrace, stateful, decode=True", "ours:stateful", decoding),
         Contender("headrace, import only", "ours:stock", []),
+        Contender(
+            "headrace, in the stage",
+            "ours:staged",
+            grid(num_workers=[1], decode=[True]),
+            "nvidia.dali",
+        ),
         Contender("DALI", "dali:reader_pipeline", dali, "nvidia.dali"),
         Contender("SPDL", "spdl:thread_pipeline", spdl, "spdl"),
         Contender("turboloader", "turbo:tar_loader", grid(pin_memory=[True, False]), "turboloader"),
@@ -50,18 +56,29 @@ def _recipes(job: Job, cores: int) -> list[Workload]:
         return Workload(name, title, replace(job, **{"recipe": name, **changes}), contenders)
 
     in_memory = {"dataset": "images:Cifar", "samples": 16 * job.samples, "batch_size": 128}
-    cifar = workload("cifar", "CIFAR recipe, in memory", **in_memory, side=32, photos=None)
+    in_memory |= {"side": 32, "photos": None}
+    cifar = workload("cifar", "CIFAR recipe, in memory", **in_memory)
     cifar.contenders.append(Contender("bare, by hand", "bare:cifar", [{"num_workers": cores}]))
     return [
         workload(
             "hand-written", "A hand-written dataset", dataset="images:HandWritten", recipe="crop"
         ),
+        workload(
+            "functions", "One that calls functions", dataset="images:CallsFunctions", recipe="crop"
+        ),
+        workload("tiles", "One that looks at tiles", dataset="images:Tiles", side=64),
         workload("trivial-augment", "With TrivialAugmentWide and RandomErasing"),
         workload("color-jitter", "With ColorJitter"),
         workload("timm", "timm's crop and flip", "timm"),
         workload("timm-randaugment", "timm's crop, RandAugment and erasing", "timm"),
         workload("views", "One large and five small views"),
         cifar,
+        workload(
+            "arrays",
+            "The same, by Image.fromarray",
+            **in_memory | {"dataset": "images:Arrays"},
+            recipe="cifar",
+        ),
     ]
 
 

@@ -43,6 +43,18 @@ def replace(data: Any, kind: Kind, convert: Convert, objects: bool = False) -> A
     return data
 
 
+def find(data: Any, kind: Kind, objects: bool = False) -> list[Any]:
+    """The instances that `replace` would convert."""
+    found: list[Any] = []
+
+    def note(value: object) -> object:
+        found.append(value)
+        return value
+
+    replace(data, kind, note, objects)
+    return found
+
+
 def replace_field(sample: Any, field: Any, value: object) -> Any:
     """A copy of `sample` whose position or key `field` holds `value`."""
     if isinstance(sample, Mapping):

@@ -24,11 +24,11 @@ _legacy.register()
 _transformers.register()
 
 if TYPE_CHECKING:
-    from headrace._graph_decoder import GraphDecoder
-    from headrace._image_decoder import ImageDecoder
+    from headrace._images.decoder import ImageDecoder
+    from headrace._images.graph_decoder import GraphDecoder
 else:
     # These need torchvision, whose import would double the start-up time of every spawned worker.
-    _LAZY = {"GraphDecoder": "_graph_decoder", "ImageDecoder": "_image_decoder"}
+    _LAZY = {"GraphDecoder": "_images.graph_decoder", "ImageDecoder": "_images.decoder"}
 
     def __getattr__(name):
         if name not in _LAZY:

@@ -18,7 +18,7 @@ from typing_extensions import Unpack
 
 from headrace._builder import Builder
 from headrace._core import finalizers, torch_private
-from headrace._core.messages import Route
+from headrace._core.messages import Line
 from headrace._core.options import (
     OptionKeywords,
     Options,
@@ -29,9 +29,9 @@ from headrace._core.options import (
 )
 from headrace._core.seeds import generators_kept, rank_and_world
 from headrace._core.snapshots import keeps_state
-from headrace._decode.cache.place import Cache
 from headrace._fetch.datasets import as_dataset
 from headrace._from_loader import arguments_of
+from headrace._images.cache.place import Cache
 from headrace._integrations import accelerate, fabric, hugging_face, lightning_trainer, torchdata
 from headrace._integrations.lightning import name_keywords
 from headrace._integrations.set_epoch import Listener
@@ -178,10 +178,10 @@ class DataLoader(torch_private.LoaderBase[T_co]):
         With `decode` it also says where each step of the transform has run. Before the first
         batch, it loads a few samples of a map-style dataset to find that out.
         """
-        plan, routes = self._plan(), self._headrace.tally.routes
-        if plan.config.decoder and not (routes or plan.config.streaming):
-            routes = _trial_routes(self)
-        return explain(self, plan, routes)
+        plan, lines = self._plan(), self._headrace.tally.lines
+        if plan.config.decoder and not (lines or plan.config.streaming):
+            lines = _trial_lines(self)
+        return explain(self, plan, lines)
 
     def __repr__(self) -> str:
         if "_headrace" not in vars(self):  # a debugger may ask before the constructor has run
@@ -315,7 +315,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """What has been delivered so far, whatever has been prefetched."""
         tracker = self._headrace_tracker
-        return state.save(tracker.current(), self, tracker.seed_from(self.generator))
+        return state.save(tracker.current(), self, tracker)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on after the last batch that the state saw.
@@ -334,6 +334,7 @@ class StatefulDataLoader(DataLoader[T_co]):
                 self._headrace.pitfalls.check_ranks(self)  # This rank takes another's seed.
         self._close_iterators()
         tracker.load(position, seed)
+        tracker.seeds_samples = state_dict.get("version", state.VERSION) < 3
         self._connect()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -372,7 +373,7 @@ def _report_count(reference: weakref.ref[DataLoader[Any]], count: AutoCount) -> 
         loader.num_workers = count
 
 
-def _trial_routes(loader: DataLoader[Any]) -> Counter[Route]:
+def _trial_lines(loader: DataLoader[Any]) -> Counter[Line]:
     """Leaves the sampler and the generators alone, and the dataset too if workers load it."""
     trial = DataLoader(
         loader.dataset,
@@ -389,7 +390,7 @@ def _trial_routes(loader: DataLoader[Any]) -> Counter[Route]:
     with trial, generators_kept(), suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         next(iter(trial))
-    return trial._headrace.tally.routes
+    return trial._headrace.tally.lines
 
 
 def enable_accelerate() -> None:
@@ -405,7 +406,7 @@ def _plan(loader: DataLoader[Any], own: _Own) -> LoaderPlan:
     options, decoder = own.options, None
     if options.decode not in (None, False):
         # This imports torchvision, which takes seconds.
-        from headrace._decode_option import decoder_for
+        from headrace._images.option import decoder_for
 
         decoder = decoder_for(
             loader, options, own.cache.store if own.cache else None, not own.tally.batches

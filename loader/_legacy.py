@@ -14,10 +14,6 @@ _MOVED = {
     "_resume.position": "_resume.legacy",
     "_resume.loader": "_dataloader",
 }
-_DECODING = (
-    "dali geometry_steps graph_decoder image_decoder image_plan jpegs pixel_steps spares steps"
-)
-_MOVED |= {f"_decode.{name}": "_legacy_decoders" for name in _DECODING.split()}
 
 
 class _Moved(ModuleType):

@@ -11,9 +11,11 @@ import torch
 
 from headrace._core import keys
 from headrace._core.errors import FailedSample
+from headrace._core.own_draws import call_with_own_draws
 from headrace._core.seeds import Key, derive
 from headrace._core.stopwatch import CPU, DECODE, FETCH, TRANSFORM, Stopwatch
 
+T = TypeVar("T")
 Generator = TypeVar("Generator", np.random.Generator, torch.Generator)
 
 
@@ -28,7 +30,14 @@ class BatchContext:
     has_losses = False  # This is set once any sample has failed.
 
     def __init__(
-        self, key: Key, number: int, *, seeded: bool, threaded: bool, decoder: object | None
+        self,
+        key: Key,
+        number: int,
+        *,
+        seeded: bool,
+        threaded: bool,
+        decoder: Any,
+        seeds_samples: bool = False,
     ) -> None:
         self.key = key
         self.number = number
@@ -37,18 +46,20 @@ class BatchContext:
         # Whether other threads may be drawing from the global generators at the same time.
         self.threaded = threaded
         self.decoder = decoder
+        # Whether each sample that a decoder transforms has torch draws of its own.
+        self.seeds_samples = seeds_samples
         # The samples' own generators, by slot and library. Each is made when it is first used.
         self.generators: dict[tuple[int, str], np.random.Generator | torch.Generator] = {}
-        self.decoder_state: object | None = None  # The decoder may keep anything here.
         # Each call adds an entry to one of these. Lanes share them, and appending is atomic.
         self.decode_seconds: list[float] = []
         # These two hold pairs of wall time and CPU time.
         self.transform_seconds: list[tuple[float, float]] = []
         self.lane_seconds: list[tuple[float, float]] = []
+        self.decoder_state: object = decoder.begin(self) if decoder else None
 
     @property
     def collate_key(self) -> Key | None:
-        """The seed of a `collate_fn` that follows a decoder, which is the same wherever it runs."""
+        """The seed of a `collate_fn` that cannot go on from its samples' draws."""
         return keys.collate(self.key, self.number) if self.seeded else None
 
     def lose(self, error: Exception) -> FailedSample:
@@ -64,9 +75,9 @@ class BatchContext:
             seeded=self.seeded,
             threaded=self.threaded,
             decoder=self.decoder,
+            seeds_samples=self.seeds_samples,
         )
-        spare.indices = [index]
-        spare.decode_seconds = self.decode_seconds
+        spare.indices, spare.decoder_state = [index], self.decoder_state
         return spare
 
     def itemise(self, watch: Stopwatch, seconds: float) -> None:
@@ -105,30 +116,36 @@ class SampleContext:
     def index(self) -> Any:
         return self.batch.indices[self.slot]
 
-    def begin(self) -> None:
-        """Call before any of the sample's code runs. A second call for one sample does nothing.
-
-        A decoder draws from the global generator, or on threads from `torch_generator`. Giving both
-        the same seed keeps a `StatefulDataLoader`'s augmentations the same with threads or without.
-        """
-        batch, place = self.batch, (self.slot, "torch")
-        if batch.seeded and batch.decoder and not (batch.threaded or place in batch.generators):
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call some of the sample's code. With a decoder, no thread disturbs its torch draws."""
+        batch = self.batch
+        if batch.decoder and batch.threaded:
+            return call_with_own_draws(self._torch_generator, not self.slot, function, *arguments)
+        if batch.decoder and batch.seeds_samples:
             self._generator("torch", torch.default_generator.manual_seed)
+        return function(*arguments)
 
     def numpy_generator(self) -> np.random.Generator:
         return self._generator("numpy", np.random.default_rng)
 
-    def torch_generator(self) -> torch.Generator | None:
-        """The generator for the decoder's draws; None stands for the global one."""
-        if not self.batch.threaded:
-            return None
-        return self._generator("torch", torch.Generator().manual_seed)
+    def _torch_generator(self) -> torch.Generator:
+        """Samples that are loaded in turn share one, which draws as a worker process would."""
+        return self._generator("torch", _seeded_generator, shared=not self.batch.seeds_samples)
 
-    def _generator(self, name: str, seeded: Callable[[int], Generator]) -> Generator:
-        batch, place = self.batch, (self.slot, name)
+    def _generator(
+        self, name: str, seeded: Callable[[int], Generator], shared: bool = False
+    ) -> Generator:
+        batch, place = self.batch, (-1 if shared else self.slot, name)
         if place not in batch.generators:
-            batch.generators[place] = seeded(derive(keys.sample(batch.key, batch.number, *place)))
+            key = batch.key, batch.number
+            batch.generators[place] = seeded(
+                derive(keys.batch(*key) if shared else keys.sample(*key, *place))
+            )
         return cast(Generator, batch.generators[place])
+
+
+def _seeded_generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
 
 
 # This is the sample that the calling thread or asyncio task is loading, if any.

@@ -12,10 +12,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 
 from headrace._core.context import BatchContext
-from headrace._core.messages import Result, Route
+from headrace._core.messages import Line, Result
 
 # An `Upload` starts a tensor's copy to the stage's device, without waiting for it.
 Upload = Callable[[torch.Tensor], torch.Tensor]
+# A `Keep` holds an object until the device has finished the batch that is being made.
+Keep = Callable[[object], None]
 
 
 class DecodePlan(NamedTuple):
@@ -40,8 +42,8 @@ class Decoder(Protocol):
     @property
     def plan(self) -> DecodePlan: ...
 
-    def source_for(self, dataset: Any) -> Any:
-        """What one batch of a map-style dataset is read from: the dataset, or a faster stand-in."""
+    def begin(self, batch: BatchContext) -> object:
+        """The batch's `decoder_state`."""
 
     def prepare(self, sample: Any) -> Any:
         """Turn a sample, after the loader's `transform`, into what `collate` takes."""
@@ -52,14 +54,14 @@ class Decoder(Protocol):
     def close(self) -> None:
         """Let go of threads and memory. The decoder can be used again."""
 
-    def open_stage(self, device: torch.device | None, upload: Upload) -> BatchDecoder:
+    def open_stage(self, device: torch.device | None, upload: Upload, keep: Keep) -> BatchDecoder:
         """Make the half that runs in the device stage. Call it only if `plan.in_stage` is set."""
 
     def is_outdated(self) -> bool:
         """Whether the user has changed something of which running workers hold an old copy."""
 
-    def describe(self, routes: Mapping[Route, int]) -> list[str]:
-        """Lines for `explain()`, from the routes that images have taken so far."""
+    def describe(self, lines: Mapping[Line, int]) -> list[str]:
+        """Lines for `explain()`, from those that the results have brought so far."""
 
 
 class BatchDecoder(Protocol):
@@ -70,8 +72,5 @@ class BatchDecoder(Protocol):
 
         Several batches may be started at once. Call their functions in the same order.
         """
-
-    def release(self) -> None:
-        """Free what the latest batch was made from. Call it once the device has finished."""
 
     def close(self) -> None: ...

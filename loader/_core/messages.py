@@ -65,6 +65,8 @@ class Begin(NamedTuple):
     pipe_seed: int | None = None
     # Whether to seed the global generators from `key`, now and before each batch.
     seeded: bool = False
+    # Whether torch's generator is also seeded before each sample that a decoder transforms.
+    seeds_samples: bool = False
     # A new base for `get_worker_info().seed`, by which streams shuffle.
     worker_seed: int | None = None
     # What to pass to the dataset's `set_epoch`.
@@ -127,8 +129,8 @@ class Uncollated(NamedTuple):
     key: Key | None = None
 
 
-# Where each step ran for an image, as lines of `explain()`.
-Route = tuple[str, ...]
+# A line of `explain()` about a decoder's work, after the number by which it is sorted.
+Line = tuple[int, str]
 
 
 class Result(NamedTuple):
@@ -144,10 +146,12 @@ class Result(NamedTuple):
     # The exception itself where there are no workers.
     error: "Failure | Exception | None" = None
     ended: bool = False
-    # How many of the batch's images took each route through the decoder.
-    routes: Sequence[tuple[Route, int]] = ()
+    # What the decoder has done, and to how many of the batch's images.
+    lines: Sequence[tuple[Line, int]] = ()
     # Warnings for the user. The trainer gives each text once for each loader.
     notices: Sequence[str] = ()
+    # Set by the device stage: the event after which the batch is complete on its GPU.
+    ready: Any = None
 
     @property
     def is_blank(self) -> bool:

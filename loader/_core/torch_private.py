@@ -18,6 +18,7 @@ stock_tensor_rule: Callable[..., Any] = collate.collate_tensor_fn
 stock_array_rule: Callable[..., Any] = collate.collate_numpy_array_fn
 stock_scalar_rule: Callable[..., Any] = collate.collate_numpy_scalar_fn
 collate_by_rules: Callable[..., Any] = collate.collate
+collation = collate
 pin: Callable[[Any], Any] = pin_memory.pin_memory
 
 
@@ -31,11 +32,22 @@ def publish_worker_info(worker_id: int, num_workers: int, seed: int, dataset: An
 def tensor_without_storage(
     kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype
 ) -> Subclass:
-    """An instance of a tensor subclass that has a shape and a type, and takes no memory."""
-    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=_CPU)
-    # Compiled code that asks for the memory then raises, where it would crash.
+    """An instance of a tensor subclass that has a shape and a type, and takes no memory.
+
+    Its `__torch_dispatch__` is called whenever compiled code asks for its device.
+    """
+    tensor = torch.Tensor._make_wrapper_subclass(
+        kind, shape, dtype=dtype, device=_CPU, dispatch_device=True
+    )
+    # Compiled code that takes the memory without asking for that raises, where it would crash.
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def lend_storage(lender: torch.Tensor, borrower: torch.Tensor) -> None:
+    """Give a tensor without storage the memory and strides of another, unseen by its subclass."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+        borrower.set_(lender)  # type: ignore[arg-type]
 
 
 # Inside this, a tensor subclass's `__torch_function__` is not asked.

@@ -79,7 +79,11 @@ class Fetcher:
         if self._reseeds:
             seeds.seed_generators(keys.batch(key, number))
         seeded, decoder = self._begin.seeded, self._config.decoder
-        return BatchContext(key, number, seeded=seeded, threaded=self._threaded, decoder=decoder)
+        # Lanes load a batch's samples in any order.
+        each = self._begin.seeds_samples or self.overlaps
+        return BatchContext(
+            key, number, seeded=seeded, threaded=self._threaded, decoder=decoder, seeds_samples=each
+        )
 
     def _start(self, reader: Reader, number: int, indices: Any) -> Callable[[], Result]:
         if isinstance(reader, Indexed):

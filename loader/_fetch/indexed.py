@@ -44,7 +44,7 @@ class Indexed:
             return lambda: self._fetch_whole(batch, indices)
         else:
             batch.indices = indices if type(indices) is list else list(indices)
-        return self._loader.start(batch, self._source(), batch.indices)
+        return self._loader.start(batch, self._config.dataset, batch.indices)
 
     def substitute(self, batch: BatchContext, slot: int) -> tuple[Any, Any] | None:
         """A random good sample with its index, if the sampler could have drawn any."""
@@ -64,18 +64,13 @@ class Indexed:
     def close(self) -> None:
         pass
 
-    def _source(self) -> Any:
-        dataset, decoder = self._config.dataset, self._config.decoder
-        return decoder.source_for(dataset) if decoder else dataset
-
     def _fetch_whole(self, batch: BatchContext, indices: Any) -> Any:
-        dataset = self._source()
+        dataset = self._config.dataset
         batch.indices = indices if type(indices) is list else [indices]
         place = SampleContext(batch)
         context.current.set(place)
-        place.begin()
         try:
-            samples = dataset.__getitems__(indices)
+            samples = place.run(dataset.__getitems__, indices)
         except Exception as error:
             if self._config.on_error == "raise" and not self._config.decoder:
                 add_note(error, f"While loading samples {show(indices)}.")

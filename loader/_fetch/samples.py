@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from operator import getitem
 from time import perf_counter, thread_time
 from typing import Any
 
 from headrace._core import context
 from headrace._core.context import BatchContext, SampleContext
 from headrace._core.errors import FailedSample
+from headrace._core.own_draws import awaited_by
 from headrace._fetch.config import WorkerConfig
 from headrace._fetch.datasets import is_async
 from headrace._fetch.lanes import Gather, ThreadLanes
@@ -23,8 +25,9 @@ class SampleLoader:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._transform = config.transform
-        self._wrap = config.decoder.prepare if config.decoder else None
-        self.prepares = self._transform is not None or self._wrap is not None
+        decoder = self._decoder = config.decoder
+        self._wrap = decoder.prepare if decoder and decoder.plan.prepares else None
+        self.prepares = self._transform is not None or decoder is not None
         self._tolerant = config.on_error != "raise"
         self.lanes: ThreadLanes | TaskLanes | None = None
         if is_async(config.dataset):
@@ -53,16 +56,15 @@ class SampleLoader:
         return lambda: list(map(self.prepare, places, awaited()))
 
     def prepare(self, place: SampleContext, sample: Any) -> Any:
-        if not self.prepares or isinstance(sample, FailedSample):
+        if (self._transform is None and self._wrap is None) or isinstance(sample, FailedSample):
             return sample
         context.current.set(place)
-        place.begin()
         try:
             if self._transform is not None:
                 began, cpu = perf_counter(), thread_time()
-                sample = self._transform(place.index, sample)
+                sample = place.run(self._transform, place.index, sample)
                 place.batch.transform_seconds.append((perf_counter() - began, thread_time() - cpu))
-            return self._wrap(sample) if self._wrap else sample
+            return place.run(self._wrap, sample) if self._wrap else sample
         except Exception as error:
             return place.batch.lose(error)
 
@@ -98,8 +100,7 @@ class SampleLoader:
         while len(samples) < len(keys) and (self._tolerant or not batch.has_losses):
             try:
                 if self.prepares:
-                    place.begin()
-                    samples.append(self.prepare(place, source[next(remaining)]))
+                    samples.append(self.prepare(place, place.run(getitem, source, next(remaining))))
                     continue
                 for key in remaining:
                     samples.append(source[key])
@@ -111,7 +112,7 @@ class SampleLoader:
         context.current.set(place)
         began, cpu = perf_counter(), thread_time()
         try:
-            sample = self.prepare(place, source[key])
+            sample = self.prepare(place, place.run(getitem, source, key))
         except Exception as error:
             sample = place.batch.lose(error)
         place.batch.lane_seconds.append((perf_counter() - began, thread_time() - cpu))
@@ -123,7 +124,7 @@ class SampleLoader:
         try:
             sample = source[key]
             if inspect.isawaitable(sample):
-                sample = await sample
+                sample = await (awaited_by(place.run, sample) if self._decoder else sample)
         except Exception as error:
             sample = place.batch.lose(error)
         # Tasks share a thread, so each counts only the CPU time that no other has counted.

@@ -61,10 +61,18 @@ def _rules() -> dict[Any, Callable[..., Any]]:
 
 def _stack_tensors(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
     first = batch[0]
-    if not (first.is_cpu and is_dense(first)):
+    if _has_own_dispatch(batch) or not (first.is_cpu and is_dense(first)):
         return torch_private.stock_tensor_rule(batch, collate_fn_map=collate_fn_map)
     # The batch takes the first sample's dtype, as in torch's workers.
     return torch.stack(tuple(batch), out=empty((len(batch), *first.shape), first.dtype))
+
+
+def _has_own_dispatch(batch: Sequence[torch.Tensor]) -> bool:
+    """Such a subclass may have no memory to copy from."""
+    plain = torch.Tensor.__torch_dispatch__
+    return torch.overrides.has_torch_function(batch) and any(
+        getattr(type(each), "__torch_dispatch__", plain) is not plain for each in batch
+    )
 
 
 def _stack_arrays(batch: Sequence[NDArray[Any]], *, collate_fn_map: Any = None) -> Any:

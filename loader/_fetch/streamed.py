@@ -9,6 +9,7 @@ from headrace._core import context
 from headrace._core.context import BatchContext, SampleContext
 from headrace._core.errors import FailedSample
 from headrace._core.messages import Begin, Progress, add_note
+from headrace._core.own_draws import awaited_by
 from headrace._core.snapshots import SavedState, keeps_state, restore
 from headrace._fetch.config import WorkerConfig
 from headrace._fetch.samples import Pending, SampleLoader
@@ -108,11 +109,12 @@ class Streamed:
         context.current.set(place)
         iterator = self._awaited(self._reader, place) if self._reader else self._iterator
         prepares = self._loader.prepares and not self._loader.lanes
+        if self._config.decoder and self._loader.lanes and not self._reader:
+            iterator = iter(partial(place.run, next, iterator), _END)
         while len(items) < size and not (batch.has_losses and self._config.on_error == "raise"):
             try:
                 if prepares:
-                    place.begin()
-                    items.append(self._loader.prepare(place, next(iterator)))
+                    items.append(self._loader.prepare(place, place.run(next, iterator)))
                     continue
                 for _ in range(size - len(items)):
                     items.append(next(iterator))
@@ -139,7 +141,8 @@ class Streamed:
     def _awaited(self, reader: StreamReader, place: SampleContext) -> Iterator[Any]:
         async def pull(_: int) -> Any:
             context.current.set(place)
-            return await anext(reader.iterator, _END)
+            item = anext(reader.iterator, _END)
+            return await (awaited_by(place.run, item) if self._config.decoder else item)
 
         return iter(lambda: self._loader.gather(reader, pull, 1)()[0], _END)
 

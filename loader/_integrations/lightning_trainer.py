@@ -181,8 +181,7 @@ def _save_what_was_trained(original: Original, loop: Loop) -> dict[str, Any]:
         earlier = iter(positions[-ahead])
         for number, loader in enumerate(_stateful(loop)):
             if tracker := tracker_of(loader):
-                seed = tracker.seed_from(loader.generator)
-                checkpoint["combined_loader"][number] = state.save(next(earlier), loader, seed)
+                checkpoint["combined_loader"][number] = state.save(next(earlier), loader, tracker)
     return checkpoint
 
 

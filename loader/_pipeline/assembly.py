@@ -62,7 +62,7 @@ def build(
     tally.set_layout(config.num_workers, plan.cpu_depth, plan.gpu_depth)
     if not config.num_workers:
         inline = Inline(config, startup, tally.loop)
-        if inline.needs_stopping:
+        if inline.needs_stopping or plan.device is not None:
             lifetime.watch(owner, inline)
         return inline
 

@@ -1,5 +1,6 @@
 """The transfers that work ahead of the trainer: into pinned memory, and to a GPU."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,9 @@ from headrace._core import torch_private
 from headrace._pipeline.transfer import Movable, Transfer
 from headrace.collate._memory import is_dense
 from headrace.collate._walk import replace
+
+# How many batches the side stream may fall behind. Each holds its pinned and DALI's buffers.
+_MOST_UNFINISHED = 3
 
 
 class Pinning(Transfer):
@@ -44,31 +48,49 @@ class Upload(Transfer):
         super().__init__(torch.device("cuda", index))
         self._index = index
         self._stream = _side_stream(index)
-        self._sources: list[torch.Tensor] = []
+        # What the device reads for the batch that is being made, and for earlier ones.
+        self._kept: list[object] = []
+        self._unfinished: deque[tuple[torch.cuda.Event, list[object]]] = deque()
 
     def enter_thread(self) -> None:
         torch.set_num_threads(1)
         torch.cuda.set_device(self._index)
 
     @contextmanager
-    def side_stream(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[torch.cuda.Event]:
+        done = torch.cuda.Event(blocking=True)
         try:
             # Left by itself, the stream's block would make a context on the previous device.
             with torch.cuda.device(self._index), torch.cuda.stream(self._stream):
-                yield
+                yield done
         finally:
-            # Once this event has passed, the batch is complete for any stream, and the buffers
-            # that it was read from, ours and DALI's, can be filled again.
-            done = torch.cuda.Event(blocking=True)
             done.record(self._stream)
-            done.synchronize()
-            self._sources.clear()
+            self._unfinished.append((done, self._kept))
+            self._kept = []
+            self._let_go(_MOST_UNFINISHED)
+
+    def keep(self, buffer: object) -> None:
+        self._kept.append(buffer)
+
+    def close(self) -> None:
+        self._let_go(0)
+
+    def _let_go(self, most: int) -> None:
+        """Drop the buffers of finished batches. The host waits only if more than `most` remain."""
+        while self._unfinished:
+            done, _ = self._unfinished[0]
+            if not done.query():
+                if len(self._unfinished) <= most:
+                    return
+                done.synchronize()
+            self._unfinished.popleft()
 
     def send(self, batch: Any) -> Any:
         return replace(batch, Movable, self._copy)
 
-    def claim(self, batch: Any) -> None:
+    def claim(self, batch: Any, ready: Any) -> None:
         stream = torch.cuda.current_stream(self._index)
+        stream.wait_event(ready)
 
         def record(tensor: torch.Tensor) -> torch.Tensor:
             # Without this, the side stream could reuse the memory while the trainer's reads it.
@@ -84,7 +106,7 @@ class Upload(Transfer):
         # Only from pinned memory does a copy return before the GPU has done it.
         plain = value.as_subclass(torch.Tensor)
         source = torch.empty_like(plain, pin_memory=True).copy_(plain)
-        self._sources.append(source)
+        self.keep(source)
         if type(value) is not torch.Tensor:  # so that the subclass decides what `to` keeps
             source = source.as_subclass(type(value))
             vars(source).update(vars(value))

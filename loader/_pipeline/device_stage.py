@@ -29,7 +29,9 @@ class DeviceStage:
         else:
             transfer = Pinning() if plan.pins else Transfer(device)
         if decoder and decoder.plan.in_stage:
-            return cls(transfer, decoder.open_stage(transfer.device, transfer.send), watch)
+            return cls(
+                transfer, decoder.open_stage(transfer.device, transfer.send, transfer.keep), watch
+            )
         return cls(transfer, None, watch)
 
     def start(self, result: Result) -> Callable[[], Result]:
@@ -41,12 +43,13 @@ class DeviceStage:
         return partial(self._finish, result, self._decoder.start(result))
 
     def close(self) -> None:
+        self.transfer.close()
         if self._decoder:
             self._decoder.close()
 
     def _finish(self, result: Result, decode: Callable[[], Result] | None) -> Result:
         try:
-            with self.transfer.side_stream():
+            with self.transfer.side_stream() as ready:
                 if decode:
                     self.watch.enter(DECODE)
                     result = decode()
@@ -56,7 +59,4 @@ class DeviceStage:
                     batch = self.transfer.send(batch)
         except Exception as error:
             return result._replace(batch=None, error=error)
-        finally:
-            if self._decoder:
-                self._decoder.release()
-        return result._replace(batch=batch)
+        return result._replace(batch=batch, ready=ready)

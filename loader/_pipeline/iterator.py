@@ -215,12 +215,12 @@ class LoaderIterator(torch_private.IteratorBase):
             )
         if self._transfer.device is None and type(result.batch) is not Uncollated:
             return result.batch
-        return self._hand_over(result.batch)
+        return self._hand_over(result.batch, result.ready)
 
-    def _hand_over(self, batch: Any) -> Any:
+    def _hand_over(self, batch: Any, ready: object) -> Any:
         """The work that must be done on the caller's thread and stream."""
         self._watch.enter(TRANSFER)
-        self._transfer.claim(batch)
+        self._transfer.claim(batch, ready)
         move = self._transfer.finish
         if type(batch) is Uncollated:
             samples = batch.samples if self._config.batched else batch.samples[0]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from operator import add, sub
 from typing import NamedTuple
 
-from headrace._core.messages import Result, Route
+from headrace._core.messages import Line, Result
 from headrace._core.stopwatch import (
     CPU,
     FETCH,
@@ -83,7 +83,7 @@ class Tally:
         self.looks = 0
         self.cpu_fill = self.gpu_fill = 0.0
         self.skipped_samples = self.replaced_samples = self.replaced_workers = 0
-        self.routes: Counter[Route] = Counter()
+        self.lines: Counter[Line] = Counter()
         self.notices: set[str] = set()  # These warnings have been given.
         self._at_last_layout = Totals(0, no_times(), no_times(), 0.0, 0.0)
         self._filling = 0.0
@@ -127,8 +127,8 @@ class Tally:
     def add_batch(self, result: Result) -> None:
         self.batches += 1
         self.samples += result.size
-        for route, images in result.routes:
-            self.routes[route] += images
+        for line, images in result.lines:
+            self.lines[line] += images
 
     def add_error(self, on_error: str) -> None:
         if on_error == "skip":

@@ -33,16 +33,22 @@ class Transfer:
     def enter_thread(self) -> None:
         """Prepare the stage's thread."""
 
-    def side_stream(self) -> AbstractContextManager[None]:
-        """Surround the stage's work on one batch. On leaving, the device has finished it."""
+    def side_stream(self) -> AbstractContextManager[Any]:
+        """Surround the stage's work on one batch. Gives the event that marks its end, if any."""
         return nullcontext()
+
+    def keep(self, buffer: object) -> None:
+        """In the stage, hold what the device reads until it has finished the batch."""
+
+    def close(self) -> None:
+        """Wait until everything that is kept can be let go."""
 
     def send(self, batch: Any) -> Any:
         """In the stage, start to move what can be moved ahead."""
         return batch
 
-    def claim(self, batch: Any) -> None:
-        """In `next()`, note that the caller's stream will use what the stage has made."""
+    def claim(self, batch: Any, ready: Any) -> None:
+        """In `next()`, make what the stage has made safe to use on the caller's stream."""
 
     def send_now(self, batch: Any) -> Any:
         """In `next()`, move a batch that was collated there."""

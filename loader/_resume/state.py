@@ -16,17 +16,20 @@ from headrace._core.seeds import rank_and_world
 from headrace._core.snapshots import SavedState, keeps_state
 from headrace._resume.positions import Position
 from headrace._resume.sampling import is_stock, source_of
+from headrace._resume.tracker import PositionTracker
 
-VERSION = 2
+# Version 3 has the keys of version 2. They differ in the draws of a loader with `decode`: up to
+# version 2, each sample had a seed of its own. A run that was begun so goes on so, and stays at 2.
+VERSION = 3
 
 
-def save(position: Position, loader: DataLoader[Any], seed: int) -> dict[str, Any]:
+def save(position: Position, loader: DataLoader[Any], tracker: PositionTracker) -> dict[str, Any]:
     # `torch.distributed.checkpoint` loads exactly the keys that a fresh state has, and looks inside
     # dicts and lists. So every version has the same keys, and whatever varies is inside a tuple.
     rank, world_size = rank_and_world()
     return {
-        "version": VERSION,
-        "seed": seed,
+        "version": 2 if tracker.seeds_samples else VERSION,
+        "seed": tracker.seed_from(loader.generator),
         **_settings(loader),
         "rank": rank,
         "world_size": world_size,

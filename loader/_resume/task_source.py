@@ -113,9 +113,10 @@ class SavedPosition:
         position = self._with_workers(loader, tracker.upcoming())
         self._pulled = position.batches
         key = keys.epoch(self._seed, position.epoch, self._rank)
-        begins = [
-            Begin(each, seeded=True, worker_seed=derive(key)) for each in config.worker_keys(key)
-        ]
+        first = Begin(
+            key, seeded=True, seeds_samples=tracker.seeds_samples, worker_seed=derive(key)
+        )
+        begins = [first._replace(key=each) for each in config.worker_keys(key)]
         self._pass: SamplerPass | None = None
         if config.streaming:
             self._slots = next(iter(sampler))

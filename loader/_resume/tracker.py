@@ -34,6 +34,9 @@ class Bookmark:
 
 
 class PositionTracker:
+    # Whether the run goes on from a state of version 1 or 2, whose decoder seeded each sample.
+    seeds_samples = False
+
     def __init__(self, seed: int | None, save_every: int = 1) -> None:
         self.given_seed = self.seed = seed
         # Workers take a stream's state once in this many batches. With 0, only at its end.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data.dataloader import DataLoader
 
-from headrace._core.messages import Route
+from headrace._core.messages import Line
 from headrace._fetch.datasets import is_async
 from headrace._fetch.table import is_table
 from headrace._pipeline.auto import AutoCount
@@ -15,11 +15,11 @@ from headrace._pipeline.plan import LoaderPlan
 Row = tuple[str, str, list[str]]
 
 
-def explain(loader: DataLoader[Any], plan: LoaderPlan, routes: Mapping[Route, int]) -> str:
+def explain(loader: DataLoader[Any], plan: LoaderPlan, decoded: Mapping[Line, int]) -> str:
     lines = []
     for name, place, details in _stages(loader, plan):
         if name == "decode" and plan.config.decoder:
-            details = plan.config.decoder.describe(routes)
+            details = plan.config.decoder.describe(decoded)
         lines.append(f"{name:<11}{place}")
         lines += [f"{'':<13}{detail}" for detail in details]
     return "\n".join(lines)

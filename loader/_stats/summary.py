@@ -8,8 +8,8 @@ from torch.utils.data.dataloader import DataLoader
 
 from headrace._core.options import Options
 from headrace._core.stopwatch import STAGES
-from headrace._decode.cache.place import Cache
-from headrace._decode.routes import hit_rate
+from headrace._images.cache.place import Cache
+from headrace._images.cache.store import hit_rate
 from headrace._pipeline.tally import Tally
 from headrace._stats.diagnosis import Diagnosis
 from headrace._stats.places import Place, places_of
@@ -124,6 +124,6 @@ def summarise(
         seconds=seconds,
         places=places,
         empty_workers=diagnosis.empty_workers,
-        cache_hit_rate=hit_rate(tally.routes) if cache else None,
+        cache_hit_rate=hit_rate(tally.lines) if cache else None,
         cache_bytes=cache.store.held() if cache else None,
     )

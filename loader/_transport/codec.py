@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import itertools
 import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -137,7 +138,7 @@ class _Pickler(ForkingPickler):
 
     def _only_adds_attributes(self, kind: type) -> bool:
         """Whether a subclass adds no more than attributes to a tensor, as torchvision's do."""
-        own = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+        own = itertools.takewhile(lambda base: base is not torch.Tensor, kind.__mro__)
         return kind not in self.dispatch_table and all(_HOOKS.isdisjoint(vars(k)) for k in own)
 
     def culprit(self) -> str:

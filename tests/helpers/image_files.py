@@ -45,6 +45,11 @@ def encode(image, format="JPEG", **options):
     return file.getvalue()
 
 
+def commented(jpeg, number):
+    """The same image in other bytes."""
+    return jpeg[:2] + b"\xff\xfe\x00\x0a" + b"%08d" % number + jpeg[2:]
+
+
 def open_rgb(source):
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source).convert("RGB")
 

@@ -23,6 +23,7 @@ def moved(sample, workers):
 
 
 def waited_only_at_the_end(gpu):
+    """When the iterator is closed, it waits until its pinned buffers have been read."""
     return gpu is None or gpu.waits == ["Event.synchronize"]
 
 

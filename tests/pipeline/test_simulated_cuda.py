@@ -1,7 +1,6 @@
 """The simulated device can fail: it notices each mistake that it is there to notice."""
 
 import ctypes
-from collections import deque
 
 import numpy as np
 import pytest
@@ -28,10 +27,16 @@ def train(workers):
 
 @pytest.mark.parametrize("workers", [0, 1])
 class TestMutations:
-    def test_the_loader_as_it_is_has_no_race_and_waits_once_a_batch(self, gpu, workers):
+    def test_the_loader_as_it_is_has_no_race(self, gpu, workers):
         train(workers)
         assert gpu.races == []
-        assert gpu.waits == ["Event.synchronize"] * 4
+
+    def test_the_host_waits_only_for_a_device_that_falls_behind(self, gpu, workers, monkeypatch):
+        waits, synchronize = [], torch.cuda.Event.synchronize
+        monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(event))
+        monkeypatch.setattr(torch.cuda.Event, "query", lambda event: synchronize(event) or True)
+        train(workers)
+        assert (waits, gpu.races) == ([], [])
 
     def test_without_record_stream(self, gpu, workers, monkeypatch):
         with monkeypatch.context() as patch:
@@ -42,16 +47,17 @@ class TestMutations:
         }
 
     def test_without_the_wait_for_the_event(self, gpu, workers, monkeypatch):
-        monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda _: None)
+        monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda *_: None)
         train(workers)
         assert any("mean.default uses a tensor without waiting" in r for r in take_races(gpu))
 
-    def test_without_keeping_the_pinned_source(self, gpu, workers, monkeypatch):
-        def forgetful(self, device, init=cuda.Upload.__init__):
-            init(self, device)
-            self._sources = deque(maxlen=0)
+    def test_without_the_wait_for_the_buffers(self, gpu, workers, monkeypatch):
+        monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda _: None)
+        train(workers)
+        assert any(race.startswith("pinned memory is freed while") for race in take_races(gpu))
 
-        monkeypatch.setattr(cuda.Upload, "__init__", forgetful)
+    def test_without_keeping_the_pinned_source(self, gpu, workers, monkeypatch):
+        monkeypatch.setattr(cuda.Upload, "keep", lambda *_: None)
         train(workers)
         (race,) = take_races(gpu)
         assert race.startswith("pinned memory is freed while stream")

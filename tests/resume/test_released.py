@@ -8,7 +8,6 @@ import pytest
 import torch
 from released import DECODING_LOADERS, LOADERS
 
-from headrace import DataLoader
 from support import assert_same
 
 STATES = Path(__file__).parent / "states"
@@ -56,13 +55,3 @@ def test_pickled_stats_print():
     stats = pickle.loads(PICKLES["stats"])
     assert (stats.batches, stats.samples) == (3, 10)
     assert "over 3 batches" in str(stats)
-
-
-def test_pickled_decoders_keep_their_options():
-    images, graph = (pickle.loads(PICKLES[name]) for name in ("image decoder", "graph decoder"))
-    rows = [{"jpeg": jpeg} for jpeg in files.jpegs(1)]
-    assert next(iter(DataLoader(rows, decode=images)))["jpeg"].shape == (1, 3, 16, 16)
-    assert next(iter(DataLoader(rows, decode=graph)))["image"].shape == (1, 40, 48, 3)
-    assert "ToTensor: stage" in images.explain()
-    with pytest.raises(Exception, match="max_pixels=9999"):
-        images.run(images=files.jpegs(1, 100, 100))

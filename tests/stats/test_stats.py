@@ -133,12 +133,15 @@ def test_a_slow_decode(num_workers, backend):
     assert "cache=True" in stats.advice
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
 @pytest.mark.parametrize("backend", ["pillow", "dali"])
-def test_a_slow_collate_fn_after_decode(backend):
+def test_a_slow_collate_fn_after_decode(backend, lanes):
     decoder = ImageDecoder(backend=backend)
-    stats = stats_of([jpeg(8)] * 64, decode=decoder, collate_fn=wait, num_workers=1)
+    stats = stats_of(
+        [jpeg(8)] * 64, decode=decoder, collate_fn=wait, num_workers=1, item_concurrency=lanes
+    )
     assert stats.bottleneck == "collate"
-    assert ("inside next()" in stats.advice) == (backend == "dali")
+    assert ("inside next()" in stats.advice) == (lanes > 1)
 
 
 class SlowToMove:

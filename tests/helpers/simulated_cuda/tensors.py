@@ -15,6 +15,8 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 def _memory(tensor):
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor  # Asking a deferred tensor for its storage would make its pixels.
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else tensor
 
@@ -79,6 +81,8 @@ def _to(tensor, *args, copy=False, **kwargs):
     here = there = index_of_tensor(tensor)
     if device is not None:
         there = index_of(device) if device.type == "cuda" else None
+    if here is None and there is None and not copy:
+        return _run(Tensor.to, (tensor, *args), kwargs)
     options = {"dtype": dtype, "memory_format": layout or torch.preserve_format}
     real = CPU if there is not None else device
     if here == there:

@@ -1,1 +1,0 @@
-"""The steps of a torchvision transform, and how each is recorded."""

@@ -1,0 +1,1 @@
+"""Notes the calls that a dataset makes on its images, in place of doing them."""

@@ -1,0 +1,1 @@
+"""The two executors of a plan: the CPU, where samples are loaded, and the stage."""
