@@ -197,10 +197,17 @@ def _schedule(lists: Sequence[Sequence[Op]]) -> list[Call]:
 
 
 def call_of(ops: Sequence[Op]) -> Call:
+    columns = zip(*[op.own for op in ops], strict=True)
+    return Call(ops[0].kernel, [*map(_joined, columns)], ops[0].shared)
+
+
+def _joined(values: tuple[Any, ...]) -> Any:
     """Numbers and tuples become rows of an array, and arrays are joined."""
-    columns: Any = zip(*[op.own for op in ops], strict=True)
-    own = [np.concatenate(c) if isinstance(c[0], np.ndarray) else np.array(c) for c in columns]
-    return Call(ops[0].kernel, own, ops[0].shared)
+    if isinstance(values[0], np.ndarray):
+        return np.concatenate(values)
+    if len(values) > 1 and values.count(values[0]) == len(values):
+        return np.array(values[:1]).repeat(len(values), 0)  # NumPy reads tuples slowly.
+    return np.array(values)
 
 
 def outline(plan: Plan, place: str) -> Counter[Line]:

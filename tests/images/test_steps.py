@@ -74,14 +74,26 @@ def test_a_replaced_get_params(monkeypatch, on_class):
 @pytest.mark.parametrize("scale", [(0.08, 1), (0.9, 1), (1, 1)])
 @pytest.mark.parametrize("ratio", [(3 / 4, 4 / 3), (1, 1), (3, 4)])
 def test_the_quick_box_is_the_librarys_own(monkeypatch, scale, ratio):
-    boxes, quick = [], shortcuts._random_box
-    monkeypatch.setattr(shortcuts, "_random_box", lambda *a: boxes.append(1) or quick(*a))
+    boxes, quick = [], shortcuts.resized_crop_box
+    monkeypatch.setattr(shortcuts, "resized_crop_box", lambda *a: boxes.append(1) or quick(*a))
     assert_exact(lambda image: v1.RandomResizedCrop.get_params(image, scale, ratio), JPEGS * 9)
     assert len(boxes) >= 36
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        v1.Compose([v1.RandomCrop((20, 48)), v1.RandomCrop(9), v1.ToTensor()]),
+        v1.Compose([v1.ToTensor(), v1.RandomErasing(1, value="random")]),
+        v1.Compose([v1.ToTensor(), v1.RandomErasing(1, (0.9, 1), value=(0.1, 0.2, 0.3))]),
+    ],
+)
+def test_the_other_quick_draws_are_the_librarys_own(step):
+    assert_exact(step, JPEGS * 5)
+
+
 def test_a_quick_box_that_disagrees_with_the_library_is_not_used(monkeypatch):
-    monkeypatch.setattr(shortcuts, "_random_box", lambda *_: (0, 0, 1, 1))
+    monkeypatch.setattr(shortcuts, "resized_crop_box", lambda *_: (0, 0, 1, 1))
     assert_exact(lambda image: v1.RandomResizedCrop.get_params(image, (0.123, 1), (1, 2)))
 
 

@@ -54,7 +54,11 @@ def _segments(data: bytes) -> bytes | None:
 def _markers(data: bytes, start: int, restarts: bool) -> Iterator[int]:
     """Where the markers from `start` on lie. In compressed data, a zero follows each 0xFF."""
     content = np.frombuffer(data, np.uint8)[start:]
-    places = ((content[:-1] == 0xFF) & (content[1:] != 0)).nonzero()[0]
+    after = (content[:-1] == 0xFF).view(np.uint8)
+    is_marker = np.minimum(after, content[1:], out=after).view(bool)
+    if not is_marker[:-1].any():  # Most files have only the one at their end.
+        return iter([len(data) - 2] if is_marker[-1:].any() else [])
+    places = is_marker.nonzero()[0]
     if restarts:
         places = places[content[places + 1] & 0xF8 != 0xD0]
     found: list[int] = (places + start).tolist()

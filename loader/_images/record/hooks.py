@@ -38,12 +38,13 @@ def hook(owner: Any, name: str, takes: type | tuple[type, ...], instead: Functio
     defaults = {each.name: each.default for each in parameters}
     # For each number of positional arguments, the parameters that are left.
     left = [dict([*defaults.items()][given:]) for given in range(len(defaults) + 1)]
+    values = [(*each.values(),) for each in left]
 
     def answer(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if 0 < len(arguments) < len(left) and isinstance(arguments[0], takes):
-            rest = left[len(arguments)] | keywords
-            if len(arguments) + len(rest) == len(defaults):
-                result = instead(real, *arguments, *rest.values())
+        if 0 < (given := len(arguments)) < len(left) and isinstance(arguments[0], takes):
+            rest = (*(left[given] | keywords).values(),) if keywords else values[given]
+            if not keywords or len(rest) == len(values[given]):
+                result = instead(real, *arguments + rest)
                 if result is not None:
                     return None if result is DONE else result
         return real(*arguments, **keywords)

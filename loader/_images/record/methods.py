@@ -44,19 +44,22 @@ def record(current: Recording, function: Any, args: Sequence[Any], kwargs: dict[
     return tensor if result is image else deferred_tensor(current, result)
 
 
-def per_channel(image: Program, values: Any) -> tuple[float, ...] | None:
+def per_channel(channels: int, values: Any) -> tuple[float, ...] | None:
     """One number for each channel, from a number or from a sequence of one or of that many."""
     values = values if isinstance(values, (list, tuple)) else [values]
-    if len(values) not in (1, image.shape[0]) or not are_real(*values):
+    if len(values) not in (1, channels) or not are_real(*values):
         return None
-    return tuple(map(float, values)) * (image.shape[0] // len(values))
+    return tuple(map(float, values)) * (channels // len(values))
 
 
 def padded(
     image: Program, sides: Box, fill: Any, mode: str, call: tuple[Any, ...]
 ) -> Program | None:
     """`sides` are left, top, right and bottom."""
-    (channels, height, width), fills = image.shape, per_channel(image, 0 if fill is None else fill)
+    (channels, height, width), fills = (
+        image.shape,
+        per_channel(image.shape[0], 0 if fill is None else fill),
+    )
     if fills is None or min(sides) < 0 or mode not in ("constant", "edge", "reflect", "symmetric"):
         return None
     if (
@@ -101,7 +104,7 @@ def _arithmetic(name: str) -> Recorder:
             return None
         if name == "div" and image.dtype is torch.uint8:
             image = _to(image, torch.get_default_dtype()) or image
-        if image.dtype is torch.uint8 or (operands := per_channel(image, numbers)) is None:
+        if image.dtype is torch.uint8 or (operands := per_channel(image.shape[0], numbers)) is None:
             return None
         call = getattr(Tensor, name), other
         return image.then(Op(tensors.arithmetic, (operands,), (f"{name}_",), call))
@@ -119,7 +122,7 @@ def _erase(image: Program, index: Any, value: Any) -> Program | None:
     value = value.to(image.dtype, copy=True, memory_format=torch.contiguous_format)
     values = value.to(torch.promote_types(value.dtype, torch.float32)).numpy().ravel()
     per_pixel = len(values) > channels
-    own = values if per_pixel else per_channel(image, values.tolist())
+    own = values if per_pixel else per_channel(image.shape[0], values.tolist())
     return image.then(Op(tensors.erase, (box, own), (per_pixel,), (_erased, box, value)))
 
 

@@ -23,6 +23,8 @@ from headrace._images.record import file, recording
 from headrace._images.record.hooks import DONE, Function, hook
 from headrace._images.record.image import DeferredImage, deferred_image, in_memory, program_of
 
+_WHOLE = {int, np.int32, np.int64}
+_REAL = {int, float, np.float64}
 _Turn = Image.Transpose
 # Whether each of Pillow's turns swaps the axes, and which axes it then flips.
 _TURNS: dict[int, tuple[bool, tuple[int, ...]]] = {
@@ -95,11 +97,11 @@ def by_pillow(pixels: Pixels, real: Function, *arguments: object) -> Any:
 
 
 def are_whole(*numbers: object) -> bool:
-    return all(type(number) is int or isinstance(number, np.integer) for number in numbers)
+    return _WHOLE.issuperset(map(type, numbers))
 
 
 def are_real(*numbers: object) -> bool:
-    return all(isinstance(number, (int, float)) for number in numbers)
+    return _REAL.issuperset(map(type, numbers))
 
 
 def copy(real: Function, image: Program) -> Program:

@@ -178,11 +178,13 @@ def _normalize(real: Function, tensor: Tensor, mean: Any, std: Any, inplace: Any
     current, image = recording.deferring(), program_of(tensor)
     if not (current and image and type(tensor) is DeferredTensor) or image.dtype is torch.uint8:
         return None
-    means, deviations = per_channel(image, _listed(mean)), per_channel(image, _listed(std))
-    # A deviation could round to zero in the tensor's type.
-    if not (means and deviations and min(map(abs, deviations)) > 1e-6):
+    try:
+        op = _normalizing(real, image.shape[0], _listed(mean), _listed(std))
+    except TypeError:  # They have more dimensions.
         return None
-    result = image.then(Op(tensors.normalize, (means, deviations), (), (real, means, deviations)))
+    if op is None:
+        return None
+    result = image.then(op)
     if not inplace:
         return deferred_tensor(current, result)
     if not tensor._cell.own:
@@ -192,7 +194,17 @@ def _normalize(real: Function, tensor: Tensor, mean: Any, std: Any, inplace: Any
 
 
 def _listed(values: Any) -> Any:
-    return values.tolist() if type(values) in (Tensor, np.ndarray) else values
+    values = values.tolist() if type(values) in (Tensor, np.ndarray) else values
+    return tuple(values) if type(values) is list else values
+
+
+@functools.lru_cache(maxsize=64)
+def _normalizing(real: Function, channels: int, mean: Any, std: Any) -> Op | None:
+    means, deviations = per_channel(channels, mean), per_channel(channels, std)
+    # A deviation could round to zero in the tensor's type.
+    if not (means and deviations and min(map(abs, deviations)) > 1e-6):
+        return None
+    return Op(tensors.normalize, (means, deviations), (), (real, means, deviations))
 
 
 def _to_tensor(real: Function, image: Image.Image) -> Tensor | None:
