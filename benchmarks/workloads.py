@@ -31,12 +31,6 @@ def _against_peers(job: Job, cores: int) -> Workload:
         Contender("headrace, decode=True", "ours:stock", decoding),
         Contender("headrace, stateful, decode=True", "ours:stateful", decoding),
         Contender("headrace, import only", "ours:stock", []),
-        Contender(
-            "headrace, in the stage",
-            "ours:staged",
-            grid(num_workers=[1], decode=[True]),
-            "nvidia.dali",
-        ),
         Contender("DALI", "dali:reader_pipeline", dali, "nvidia.dali"),
         Contender("SPDL", "spdl:thread_pipeline", spdl, "spdl"),
         Contender("turboloader", "turbo:tar_loader", grid(pin_memory=[True, False]), "turboloader"),

@@ -98,9 +98,8 @@ def _column(programs: Sequence[Program], in_stage: bool, graph: bool) -> Column:
         if read := graph and _read(program):
             (start, shape, ops), dtype = read, None
         else:
-            head, rest = split(program, in_stage)
-            start, shape, dtype, ops = cut_of(head), head.shape, head.dtype, [op for op, _ in rest]
-        ops = [op for op in ops if op.kernel is not tensors.unchanged]
+            head, ops = split(program, in_stage)
+            start, shape, dtype = cut_of(head), head.shape, head.dtype
         reshaping = [(op.kernel, op.shared) for op in ops if op.kernel.reshapes]
         kind = shape, row // most, type(start), dtype or torch.uint8, *reshaping
         kinds.setdefault(kind, []).append((row, start, ops))
@@ -111,8 +110,8 @@ def _column(programs: Sequence[Program], in_stage: bool, graph: bool) -> Column:
     return Column((len(programs), *first.shape), first.dtype or torch.uint8, groups)
 
 
-def split(program: Program, in_stage: bool) -> tuple[Program, list[tuple[Op, Program]]]:
-    """The image as it joins its group, and each later operation with its result."""
+def split(program: Program, in_stage: bool) -> tuple[Program, list[Op]]:
+    """The image as it joins its group, and the operations that then remain."""
     rest = []
     while (op := program.op) and (parent := program.parent):
         _, height, width = parent.shape
@@ -120,13 +119,16 @@ def split(program: Program, in_stage: bool) -> tuple[Program, list[tuple[Op, Pro
             break
         if height * width > _SMALL_PIXELS and (height, width) != program.shape[1:]:
             break
-        rest.append((op, program))
+        if op.kernel is not tensors.unchanged:
+            rest.append(op)
         program = parent
     return program, rest[::-1]
 
 
 def cut_of(program: Program, exact: bool = False) -> Cut:
     """With `exact`, calls on tensors are made just as they were recorded, to keep their strides."""
+    if program.op is None:
+        return Cut(program.source, (0, 0, *program.shape[1:]), ())
     return Cut(program.source, *fold_crops(program.source.shape[1:], program.ops(), exact))
 
 

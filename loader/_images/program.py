@@ -67,6 +67,14 @@ class Program:
     def crop(self, box: Box) -> Program:
         return self.then(crop_op(box), (self.shape[0], box[2], box[3]))
 
+    def starting_at(self, head: Program, source: Source) -> Program:
+        """The same image, from a source that holds the pixels of its ancestor `head`."""
+        if self is head or self.parent is None:
+            return Program(source, self.shape, self.dtype)
+        return Program(
+            source, self.shape, self.dtype, self.parent.starting_at(head, source), self.op
+        )
+
     def ops(self) -> list[Op]:
         ops, image = [], self
         while image.op and image.parent:

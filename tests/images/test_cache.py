@@ -124,11 +124,12 @@ def test_a_leading_resize_is_stored_and_what_follows_is_not(tmp_path):
 
 def test_a_random_resize_does_not_fill_the_cache(tmp_path):
     steps = v2.Compose([v2.RandomResize(10, 39), v2.CenterCrop(9), v2.ToImage()])
-    loader = cached(JPEGS, steps, tmp_path)
-    for _ in range(10):
-        list(loader)
-    assert len(entries(tmp_path)) <= 2 * len(JPEGS)
-    assert loader.stats().cache_hit_rate >= 0.8
+    sources = [files.commented(JPEGS[0], number) for number in range(100)]
+    loader = cached(sources, steps, tmp_path)
+    for _ in range(4):
+        epoch(loader, seed=len(entries(tmp_path)))
+    assert len(entries(tmp_path)) <= 130
+    assert loader.stats().cache_hit_rate >= 0.7
 
 
 def test_resuming_is_exact_whatever_the_cache_holds():

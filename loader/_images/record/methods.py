@@ -46,7 +46,8 @@ def record(current: Recording, function: Any, args: Sequence[Any], kwargs: dict[
 
 def per_channel(channels: int, values: Any) -> tuple[float, ...] | None:
     """One number for each channel, from a number or from a sequence of one or of that many."""
-    values = values if isinstance(values, (list, tuple)) else [values]
+    if not isinstance(values, (list, tuple)):
+        return (float(values),) * channels if are_real(values) else None
     if len(values) not in (1, channels) or not are_real(*values):
         return None
     return tuple(map(float, values)) * (channels // len(values))
@@ -56,16 +57,11 @@ def padded(
     image: Program, sides: Box, fill: Any, mode: str, call: tuple[Any, ...]
 ) -> Program | None:
     """`sides` are left, top, right and bottom."""
-    (channels, height, width), fills = (
-        image.shape,
-        per_channel(image.shape[0], 0 if fill is None else fill),
-    )
+    channels, height, width = image.shape
+    fills = per_channel(channels, 0 if fill is None else fill)
     if fills is None or min(sides) < 0 or mode not in ("constant", "edge", "reflect", "symmetric"):
         return None
-    if (
-        not (image.dtype and image.dtype.is_floating_point)
-        and not 0 <= min(fills) <= max(fills) <= 255
-    ):
+    if image.dtype in (None, torch.uint8) and not 0 <= min(fills) <= max(fills) <= 255:
         return None
     shape = channels, height + sides[1] + sides[3], width + sides[0] + sides[2]
     return image.then(Op(geometry.pad, (fills,), (sides, mode), call), shape)

@@ -157,19 +157,16 @@ class Recording:
         jobs = []
         for cell in filter(None, [reference() for reference in self.cells]):
             if (program := cell.own) and program.source.nbytes > program.nbytes:
-                head, rest = split(program, self.recorder.in_stage)
+                head, _ = split(program, self.recorder.in_stage)
                 # On threads, timing would decide which decoder makes such an image's pixels.
                 is_for_graph = self.recorder.in_stage and isinstance(head.source.content, File)
                 if head.op and not (is_for_graph and self.threaded):
-                    jobs.append((cell, program, head, rest))
-        cuts = [cut_of(head) for _, _, head, _ in jobs]
+                    jobs.append((cell, program, head))
+        cuts = [cut_of(head) for _, _, head in jobs]
         for index, pixels in self.recorder.renderer.cut(cuts, self.report):
-            cell, program, head, rest = jobs[index]
-            small = Program(Source(pixels, head.shape, is_cut=True), head.shape, head.dtype)
-            for op, result in rest:
-                small = Program(small.source, result.shape, result.dtype, small, op)
+            cell, program, head = jobs[index]
             if cell.own is program:  # Another thread may have gone on with it.
-                cell.own = small
+                cell.own = program.starting_at(head, Source(pixels, head.shape, is_cut=True))
 
     def _timed(self, work: Any, *arguments: object) -> None:
         began = perf_counter()
@@ -186,8 +183,10 @@ def current() -> Recording | None:
 
 
 def deferring() -> Recording | None:
-    recording = current()
-    return recording if recording is not None and recording.defers else None
+    """The same, while calls are recorded. It runs for each, so it does not call `current`."""
+    sample = context.current.get()
+    recording = collating.get() if sample is None else sample.batch.decoder_state
+    return recording if type(recording) is Recording and recording.defers else None
 
 
 def look(cells: Sequence[Cell]) -> None:

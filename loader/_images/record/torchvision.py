@@ -44,6 +44,11 @@ def install() -> None:
     hook(tv_tensors.Image, "__new__", type, _to_tv_image)
     for recorder in pad, adjust_hue, to_grayscale:
         pillow.record(v1_pil, recorder.__name__, recorder, keeps_info=False)
+    # These would be recorded further down too. For small images the way there is most of the cost.
+    pillow.record(v1, "pad", pad, keeps_info=False)
+    pillow.record(v1, "crop", crop)
+    hook(v1, "normalize", DeferredTensor, _normalize)
+    hook(v1, "get_dimensions", images.DeferredImage, _get_dimensions)
     both: dict[str, Function] = {
         "pad": pad,
         "adjust_hue": adjust_hue,
@@ -92,6 +97,19 @@ def pad(
         return None
     call = _call(image, real, list(sides), fill, padding_mode)
     return padded(image, sides, fill, padding_mode, call)
+
+
+def crop(
+    real: Function, image: Program, top: Any, left: Any, height: Any, width: Any
+) -> Program | None:
+    if not are_whole(top, left, height, width) or (height, width) == image.shape[1:]:
+        return None
+    fits = 0 <= top < top + height <= image.shape[1] and 0 <= left < left + width <= image.shape[2]
+    return image.crop((int(top), int(left), int(height), int(width))) if fits else None
+
+
+def _get_dimensions(real: Function, image: Image.Image) -> list[int]:
+    return [len(image.getbands()), image.height, image.width]
 
 
 def adjust_hue(real: Function, image: Program, factor: Any) -> Program | None:

@@ -62,7 +62,7 @@ class Renderer:
         self, cuts: Sequence[Cut], report: Report, exact: bool = False
     ) -> Iterator[tuple[int, Pixels]]:
         """Each cut's position and result. With `exact`, that is the caller's to keep and change."""
-        left = Counter(cut.source for cut in cuts)
+        last = {cut.source: index for index, cut in enumerate(cuts)}
         for index, pixels, ops, origin in self._windows(cuts, report):
             source = cuts[index].source
             if not source.is_cut:
@@ -73,14 +73,13 @@ class Renderer:
                 report.lines[ALONE, f"{op.kernel.name}: worker"] += (
                     op.kernel is not tensors.unchanged
                 )
-            left[source] -= 1
             if ops:
                 pixels = _follow_trail(pixels, cuts[index], ops, exact)
             # A view would keep the whole photograph.
             is_view = ops[-1].kernel is geometry.crop if ops else is_window
             if (exact and not ops) or (is_view and not isinstance(pixels, Image.Image)):
                 pixels = copied(pixels)
-            if not (left[source] or source.was_looked_at):
+            if last[source] == index and not source.was_looked_at:
                 source.trail = None, ()
             yield index, pixels
 
