@@ -47,7 +47,7 @@ def tensor_without_storage(
 def lend_storage(lender: torch.Tensor, borrower: torch.Tensor) -> None:
     """Give a tensor without storage the memory and strides of another, unseen by its subclass."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
-        borrower.set_(lender)  # type: ignore[arg-type]
+        borrower.set_(lender)  # type: ignore[call-overload]
 
 
 # Inside this, a tensor subclass's `__torch_function__` is not asked.

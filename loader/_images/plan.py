@@ -92,7 +92,7 @@ def make_plan(columns: Sequence[Sequence[Program]], in_stage: bool, graph: bool 
 def _column(programs: Sequence[Program], in_stage: bool, graph: bool) -> Column:
     first = programs[0]
     most = len(programs) if in_stage else max(1, _CPU_GROUP_BYTES // first.nbytes)
-    kinds: dict[tuple[Any, ...], list[tuple[int, Cut | Read, list[Op]]]] = {}
+    kinds: dict[tuple[Shape, object], list[tuple[int, Cut | Read, list[Op]]]] = {}
     for row, program in enumerate(programs):
         start: Cut | Read
         if read := graph and _read(program):
@@ -101,12 +101,12 @@ def _column(programs: Sequence[Program], in_stage: bool, graph: bool) -> Column:
             head, ops = split(program, in_stage)
             start, shape, dtype = cut_of(head), head.shape, head.dtype
         reshaping = [(op.kernel, op.shared) for op in ops if op.kernel.reshapes]
-        kind = shape, row // most, type(start), dtype or torch.uint8, *reshaping
-        kinds.setdefault(kind, []).append((row, start, ops))
+        kind = row // most, type(start), dtype or torch.uint8, *reshaping
+        kinds.setdefault((shape, kind), []).append((row, start, ops))
     groups = []
-    for kind, members in kinds.items():
+    for (shape, _), members in kinds.items():
         rows, starts, lists = zip(*members, strict=True)
-        groups.append(Group(rows, kind[0], starts, _schedule(lists)))
+        groups.append(Group(rows, shape, starts, _schedule(lists)))
     return Column((len(programs), *first.shape), first.dtype or torch.uint8, groups)
 
 

@@ -34,6 +34,13 @@ def test_the_overheads_run(tmp_path):
     assert set(results) == {"leaks", "scaling", "idle", "gil"}
 
 
+def test_the_stages_graph_is_timed(tmp_path):
+    run("benchmarks.stage", tmp_path)
+
+    rates = json.loads((tmp_path / "stage.json").read_text())["results"]
+    assert set(rates) == {"hand-written", "headrace"} and min(rates.values()) > 0
+
+
 def test_the_stream_benchmark_runs():
     options = (
         "--contenders headrace torchdata --workers 0 --documents 500 --window 100 --batches 30"

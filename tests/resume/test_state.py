@@ -67,7 +67,7 @@ def without(key):
         ({"drop_last": True}, "drop_last is True, and the loader's is False"),
         ({"world_size": 2}, "world_size is 2, and the loader's is 1"),
         ({"stream_workers": 2}, "stream_workers is 2, and the loader's is None"),
-        ({"version": 3}, "version 3, .* version 2"),
+        ({"version": 4}, "version 4, .* version 3"),
         ({"batches": -1}, "batches should be a count, and is -1"),
         ({"batches": 99}, "99 batches.* 4"),
         ({"epoch": "1"}, "epoch should be a count, and is '1'"),

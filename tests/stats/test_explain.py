@@ -41,17 +41,18 @@ def test_every_stage_in_order_with_its_bound_and_nothing_is_started():
         ("decode", "in the stage thread"),
         ("GPU queue", "at most 4 batches"),
     ]
-    assert "CenterCrop: stage" in loader.explain()
+    assert "crop: stage" in loader.explain()
     assert running() == before
 
 
-def test_a_custom_collate_fn_follows_the_decoding():
-    def after_fetching(backend):
-        decoder = ImageDecoder(v2.CenterCrop(8), backend=backend)
-        return stages(DataLoader([b""], num_workers=1, collate_fn=as_list, decode=decoder))[2:]
+def test_a_custom_collate_fn_runs_in_next_only_on_threads():
+    def after_fetching(backend, **options):
+        options |= {"decode": ImageDecoder(v2.CenterCrop(8), backend=backend), "num_workers": 1}
+        return stages(DataLoader([b""], collate_fn=as_list, **options))[2:]
 
     assert [name for name, _ in after_fetching("auto")] == ["decode", "collate", "CPU queue"]
-    assert after_fetching("dali")[-1] == ("collate", "in next()")
+    assert after_fetching("dali")[0] == ("collate", "in worker processes")
+    assert after_fetching("dali", worker_type="thread")[-1] == ("collate", "in next()")
 
 
 def test_repr_is_the_same_on_one_line():

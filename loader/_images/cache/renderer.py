@@ -102,8 +102,8 @@ class CachedRenderer(Renderer):
             if isinstance(file := cut.source.content, File):
                 heads, file.was_used = _heads(cut), True
             for head in heads:
-                if (pixels := self._read(head)) is not None:
-                    yield index, pixels, head.rest, f"decode: worker, {FROM_CACHE}"
+                if (hit := self._read(head)) is not None:
+                    yield index, hit, head.rest, f"decode: worker, {FROM_CACHE}"
                     break
             else:
                 best = self._worth_storing(heads) if heads and self._can_write else None

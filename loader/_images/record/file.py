@@ -28,7 +28,7 @@ class _AlikeFile(Alike, ABCMeta):
 class DeferredFile(DeferredImage, ImageFile, metaclass=_AlikeFile):
     """This is mixed into the class of each format."""
 
-    _plain = ImageFile
+    _plain: Any = ImageFile
     _file: File | None = None
 
     @property

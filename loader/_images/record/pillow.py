@@ -56,6 +56,7 @@ _CACHED_FORMATS = {"AVIF", "BMP", "GIF", "PNG", "PPM", "TGA", "TIFF", "WEBP"}
 def install() -> None:
     Image.preinit()
     file.defer_format("JPEG")
+    recorder: Function
     for recorder in copy, crop, filter, point, transform, transpose:
         record(Image.Image, recorder.__name__, recorder)
     for recorder in autocontrast, equalize:
@@ -176,7 +177,7 @@ def point(real: Function, image: Program, lut: Any, mode: Any) -> Program | None
 def filter(real: Function, image: Program, filter: Any) -> Program | None:
     if type(filter) is not ImageFilter.GaussianBlur or vars(filter).keys() != {"radius"}:
         return None
-    if not (are_real(sigma := filter.radius) and 0 < sigma < 1000):
+    if not (are_real(sigma := vars(filter)["radius"]) and 0 < sigma < 1000):
         return None
     call = by_pillow, real, ImageFilter.GaussianBlur(sigma)
     return image.then(Op(filters.box_blur, (float(sigma),), (filters.box_reach(sigma),), call))
@@ -215,7 +216,7 @@ def _convert(
         elif program:
             op = Op(colour.grey, (), (len(mode), True), (by_pillow, real, mode))
             program = program.then(op, (len(mode), *program.shape[1:]))
-    return program and deferred_image(current, program, image.info)
+    return deferred_image(current, program, image.info) if program else None
 
 
 def _resize(
@@ -291,7 +292,7 @@ def _blend(real: Function, base: Image.Image, im2: Any, alpha: Any) -> Image.Ima
         return None
     kernel, shared = first.op.own
     op = Op(kernel, (float(alpha),), shared, (by_pillow, _enhanced, real, first.op.call[2], alpha))
-    return program and deferred_image(current, program.then(op), base.info)
+    return deferred_image(current, program.then(op), base.info) if program else None
 
 
 def _degenerate(image: Image.Image, construct: Function) -> Any:

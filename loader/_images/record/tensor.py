@@ -40,7 +40,7 @@ class _AlikeTensor(Alike, type(Tensor)):  # type: ignore[misc]
     pass
 
 
-class DeferredTensor(Tensor, metaclass=_AlikeTensor):
+class DeferredTensor(Tensor, metaclass=_AlikeTensor):  # type: ignore[metaclass]
     """Any use of the values makes them, and turns this very object into an ordinary tensor.
 
     Where torch or another thread may be using the object, it forwards to the ordinary tensor.

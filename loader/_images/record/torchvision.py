@@ -46,7 +46,6 @@ def install() -> None:
         pillow.record(v1_pil, recorder.__name__, recorder, keeps_info=False)
     # These would be recorded further down too. For small images the way there is most of the cost.
     pillow.record(v1, "pad", pad, keeps_info=False)
-    pillow.record(v1, "crop", crop)
     hook(v1, "normalize", DeferredTensor, _normalize)
     hook(v1, "get_dimensions", images.DeferredImage, _get_dimensions)
     both: dict[str, Function] = {
@@ -97,15 +96,6 @@ def pad(
         return None
     call = _call(image, real, list(sides), fill, padding_mode)
     return padded(image, sides, fill, padding_mode, call)
-
-
-def crop(
-    real: Function, image: Program, top: Any, left: Any, height: Any, width: Any
-) -> Program | None:
-    if not are_whole(top, left, height, width) or (height, width) == image.shape[1:]:
-        return None
-    fits = 0 <= top < top + height <= image.shape[1] and 0 <= left < left + width <= image.shape[2]
-    return image.crop((int(top), int(left), int(height), int(width))) if fits else None
 
 
 def _get_dimensions(real: Function, image: Image.Image) -> list[int]:
@@ -251,10 +241,8 @@ def _pil_to_tensor(real: Function, image: Image.Image) -> Tensor | None:
 
 
 def _as_interleaved(pixels: Pixels) -> Tensor:
-    array = as_array(pixels)
-    return torch.from_numpy(array if isinstance(pixels, Image.Image) else array.copy()).permute(
-        2, 0, 1
-    )
+    array = as_array(pixels) if isinstance(pixels, Image.Image) else as_array(pixels).copy()
+    return torch.from_numpy(array).permute(2, 0, 1)
 
 
 def _copied_array(tensor: Tensor) -> Pixels:
@@ -290,7 +278,7 @@ def _to_tv_image(
     if kind is not tv_tensors.Image or (dtype, device, requires_grad) != (None, None, None):
         return None
     data = v1.pil_to_tensor(data) if isinstance(data, images.DeferredImage) else data
-    return data.as_subclass(kind) if isinstance(data, DeferredTensor) else None  # type: ignore[no-any-return]
+    return data.as_subclass(kind) if isinstance(data, DeferredTensor) else None
 
 
 def _load_in_folder(real: Function, path: Any) -> Image.Image | None:

@@ -70,9 +70,8 @@ class Renderer:
             if is_window := cuts[index].window[2:] != source.shape[1:]:
                 report.lines[ALONE, "crop: worker"] += 1
             for op in ops:
-                report.lines[ALONE, f"{op.kernel.name}: worker"] += (
-                    op.kernel is not tensors.unchanged
-                )
+                if op.kernel is not tensors.unchanged:
+                    report.lines[ALONE, f"{op.kernel.name}: worker"] += 1
             if ops:
                 pixels = _follow_trail(pixels, cuts[index], ops, exact)
             # A view would keep the whole photograph.
@@ -108,12 +107,8 @@ class Renderer:
                 source, (top, left, height, width), ops = cuts[index]
                 box = top - unions[file][0], left - unions[file][1], height, width
                 pixels = decoded if box[2:] == unions[file][2:] else cropped(decoded, box)
-                yield (
-                    index,
-                    _with_channels(pixels, source.shape[0]),
-                    ops,
-                    f"decode: worker, {origin}",
-                )
+                pixels = _with_channels(pixels, source.shape[0])
+                yield index, pixels, ops, f"decode: worker, {origin}"
 
 
 def apply(op: Op, pixels: Pixels, exact: bool = False) -> Pixels:

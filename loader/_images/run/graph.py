@@ -65,7 +65,8 @@ def _is_lean(read: Read) -> bool:
 
 def _passes(read: Read, is_lean: bool) -> list[tuple[int, ...]]:
     """Pillow resizes one axis at a time, and rounds and clips to bytes in between."""
-    passes, (height, width) = [], read.window[2:]
+    passes: list[tuple[int, ...]] = []
+    height, width = read.window[2:]
     for size, mode, height_first, (top, left, new_height, new_width) in read.resizes:
         chosen = GRAPH_FILTERS.index(mode)
         if is_lean:
@@ -92,7 +93,8 @@ def _gains(old: int, new: int, chosen: int) -> NDArray[np.float32]:
     margin = int(_margin(old, new, chosen))
     ones = Image.fromarray(np.pad(np.ones(old, np.float32), margin)[None])
     resample = Image.Resampling[GRAPH_FILTERS[chosen].upper()]
-    return 1 / np.array(ones.resize((new, 1), resample, (margin, 0, margin + old, 1)))[0]
+    shares = np.array(ones.resize((new, 1), resample, (margin, 0, margin + old, 1)), np.float32)
+    return np.reciprocal(shares.ravel())
 
 
 def edge_gains(read: Read) -> tuple[float, ...]:
@@ -164,11 +166,8 @@ class Layout(NamedTuple):
     ) -> dali.Inputs:
         """`file_of` says which of `files` each image comes from."""
         inputs: dict[str, Any] = {}
-        rows, corner, old = (
-            np.arange(len(file_of)),
-            geometry.windows[:, :2],
-            geometry.windows[:, 2:],
-        )
+        rows = np.arange(len(file_of), dtype=np.int32)
+        corner, old = geometry.windows[:, :2], geometry.windows[:, 2:]
         if self.on_gpu:
             # Every input needs an entry for each image, so the spare places get a tiny file.
             spare = [np.frombuffer(blank_jpeg(16), np.uint8)] * (len(file_of) - len(files))
@@ -176,16 +175,10 @@ class Layout(NamedTuple):
         else:
             anchor, shape, narrow = corner.copy(), old.copy(), old[:, 1] < LEAST_WIDTH
             anchor[narrow, 1], shape[narrow, 1] = 0, geometry.widths[narrow]
-            inputs |= {
-                "jpeg": [files[n] for n in file_of.tolist()],
-                "anchor": anchor,
-                "shape": shape,
-            }
+            inputs.update(jpeg=[files[n] for n in file_of.tolist()], anchor=anchor, shape=shape)
             source, corner = rows, corner - anchor
         for number in range(max(1, self.passes)):
-            margin, step = np.zeros_like(old), {}
-            if self.passes:
-                margin, step = self._resize_inputs(old, geometry, number)
+            margin, step = _resize_inputs(old, geometry, number) if self.passes else (0 * old, {})
             slices = {"in_ids": source, "in_anchors": corner, "shapes": old, "out_anchors": margin}
             step |= {name: each[:, None].astype(np.int32) for name, each in slices.items()}
             step["output_size"] = old + 2 * margin
@@ -194,25 +187,20 @@ class Layout(NamedTuple):
                 source, corner, old = rows, 0 * corner, geometry.kept[:, number, 2:]
         return inputs
 
-    def _resize_inputs(
-        self, old: Numbers, geometry: Geometry, number: int
-    ) -> tuple[Numbers, dict[str, Any]]:
-        new, kept, chosen = (part[:, number] for part in geometry[2:5])
-        margin = _margin(old, new, chosen[:, None])
-        start = margin + kept[:, :2] * old / new
-        place = {
-            "size": kept[:, 2:],
-            "roi_start": start,
-            "roi_end": start + kept[:, 2:] * old / new,
-        }
-        step: dict[str, Any] = {name: each.astype(np.float32) for name, each in place.items()}
-        if self.passes > 1:
-            types = dali.library().types
-            kinds = [getattr(types, f"INTERP_{name}").value for name in _FILTERS]
-            step["filter"] = np.array(kinds, np.int32)[chosen]
-            columns = old, new, kept, chosen, geometry.is_lean
-            step["gains"] = [*map(_pass_gains, *(column.tolist() for column in columns))]
-        return margin, step
+
+def _resize_inputs(old: Numbers, geometry: Geometry, number: int) -> tuple[Numbers, dict[str, Any]]:
+    """The margins that one pass needs, and its other inputs."""
+    new, kept, chosen = (part[:, number] for part in geometry[2:5])
+    margin = _margin(old, new, chosen[:, None])
+    start = margin + kept[:, :2] * old / new
+    place = {"size": kept[:, 2:], "roi_start": start, "roi_end": start + kept[:, 2:] * old / new}
+    step: dict[str, Any] = {name: each.astype(np.float32) for name, each in place.items()}
+    if geometry.sizes.shape[1] > 1:
+        kinds = [getattr(dali.library().types, f"INTERP_{name}").value for name in _FILTERS]
+        step["filter"] = np.array(kinds, np.int32)[chosen]
+        columns = old, new, kept, chosen, geometry.is_lean
+        step["gains"] = [*map(_pass_gains, *(column.tolist() for column in columns))]
+    return margin, step
 
 
 def _pass_gains(
