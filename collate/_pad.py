@@ -61,8 +61,6 @@ def pad(
 class Padder:
     """What `pad` returns. It keeps nothing between calls, so threads may share it."""
 
-    axis, left = 0, False  # pickles of release 0.1.0 lack these
-
     def __init__(
         self,
         value: Value,

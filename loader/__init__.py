@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from headrace import _legacy, collate, samplers, streams
+from headrace import collate, samplers, streams
 from headrace._core.context import sample_rng
 from headrace._dataloader import DataLoader, StatefulDataLoader, enable_accelerate
 from headrace._integrations import transformers as _transformers
@@ -20,7 +20,6 @@ __all__ = [
     "streams",
 ]
 
-_legacy.register()
 _transformers.register()
 
 if TYPE_CHECKING:

@@ -143,15 +143,21 @@ class Builder(Generic[Loader]):
         *,
         seed: int | None = None,
         snapshot_every_n_steps: int | None = 1,
+        rank: int | None = None,
+        num_replicas: int | None = None,
     ) -> Builder[Stateful]:
         """Build a `StatefulDataLoader`."""
-        given = {"seed": seed, "snapshot_every_n_steps": snapshot_every_n_steps}
-        for name, value in given.items():
+        counts = {"seed": seed, "rank": rank, "num_replicas": num_replicas}
+        for name, value in {**counts, "snapshot_every_n_steps": snapshot_every_n_steps}.items():
             if value is not None:
                 check_count(name, value, least=0)
-        if snapshot_every_n_steps == 1:  # A subclass's constructor may not take it.
-            del given["snapshot_every_n_steps"]
-        return Builder(self._make._stateful_class(), self._dataset, {**self._given, **given})
+        # Defaults are left out, since a subclass's constructor may not take them.
+        stale = {*counts, "snapshot_every_n_steps"}
+        given = {name: value for name, value in self._given.items() if name not in stale}
+        given |= {name: value for name, value in counts.items() if value is not None}
+        if snapshot_every_n_steps != 1:
+            given["snapshot_every_n_steps"] = snapshot_every_n_steps
+        return Builder(self._make._stateful_class(), self._dataset, given)
 
     def build(self) -> Loader:
         """Make the loader. Options that exclude each other are refused here."""

@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -27,13 +28,12 @@ from headrace._core.options import (
     refuse_unknown,
     with_options,
 )
-from headrace._core.seeds import generators_kept, rank_and_world
+from headrace._core.seeds import generators_kept
 from headrace._core.snapshots import keeps_state
 from headrace._fetch.datasets import as_dataset
 from headrace._from_loader import arguments_of
 from headrace._images.cache.place import Cache
-from headrace._integrations import accelerate, fabric, hugging_face, lightning_trainer, torchdata
-from headrace._integrations.lightning import name_keywords
+from headrace._integrations import accelerate, checkpoints, hugging_face, lightning, torchdata
 from headrace._integrations.set_epoch import Listener
 from headrace._pipeline import aio
 from headrace._pipeline.auto import AutoCount, as_count, fixed_count, saved_count
@@ -43,19 +43,22 @@ from headrace._pipeline.plan import LoaderPlan
 from headrace._pipeline.scaler import Scaler
 from headrace._pipeline.tally import Tally
 from headrace._pipeline.task_source import TaskSource, TorchOrder
-from headrace._resume import legacy, state
-from headrace._resume.iterator import StatefulIterator
-from headrace._resume.positions import Position
-from headrace._resume.sampling import chain
+from headrace._resume import state
+from headrace._resume.passes import Pass
+from headrace._resume.ranks import recorded_ranks
+from headrace._resume.run import Run
+from headrace._resume.sampling import chain, generators_of
 from headrace._resume.task_source import SavedPosition
-from headrace._resume.tracker import PositionTracker
 from headrace._stats.explain import explain, outline
 from headrace._stats.summary import Stats, summarise
+from headrace.samplers._ranks import Claim
+from headrace.samplers._resumable import ResumableSampler
 
 T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="DataLoader[Any]")
 
 _TRIAL_SAMPLES = 8
+_RUN_KEYWORDS = "seed", "snapshot_every_n_steps", "rank", "num_replicas"
 
 
 class _Own:
@@ -81,7 +84,6 @@ class DataLoader(torch_private.LoaderBase[T_co]):
     """
 
     __doc__ = f"{__doc__}\n    {OptionKeywords.__doc__}"
-    _iterator_class: type[LoaderIterator] = LoaderIterator
 
     @with_options
     def __init__(
@@ -143,13 +145,14 @@ class DataLoader(torch_private.LoaderBase[T_co]):
         for name, value in vars(chosen).items():
             if not hasattr(type(self), name):
                 vars(self).setdefault(name, value)
+        lightning.install()
 
     if not TYPE_CHECKING:  # to a type checker and to `inspect`, the signature is that of `__init__`
 
         @functools.wraps(__init__, assigned=())
         def __new__(cls, /, *arguments, **keywords):
             if cls.__init__ is not DataLoader.__init__:  # whose signature is complete
-                name_keywords(cls.__init__, keywords)
+                lightning.name_keywords(cls.__init__, keywords)
             return super().__new__(cls)
 
     @classmethod
@@ -204,6 +207,11 @@ class DataLoader(torch_private.LoaderBase[T_co]):
     def __aiter__(self) -> AsyncIterator[Any]:
         return aio.AsyncIterator(self)
 
+    @property
+    def _headrace_loader(self) -> DataLoader[T_co]:
+        """Reaches the loader through a framework's wrapper, which lends its attributes."""
+        return self
+
     @classmethod
     def _stateful_class(cls) -> type[StatefulDataLoader[Any]]:
         return StatefulDataLoader
@@ -243,7 +251,7 @@ class DataLoader(torch_private.LoaderBase[T_co]):
         own = self._headrace
         if own.cache:
             own.cache.open()
-        iterator = self._iterator_class(self, own.options, self._new_task_source(), own.tally)
+        iterator = LoaderIterator(self, own.options, self._new_task_source(), own.tally)
         own.iterators.add(iterator)
         return iterator
 
@@ -260,9 +268,11 @@ class StatefulDataLoader(DataLoader[T_co]):
             first needed, and a loaded state brings its own.
         snapshot_every_n_steps: With workers, how often the state of a stream or sampler is taken.
             A resume reads on from the last one, so it is exact at every batch.
+        rank, num_replicas: This process's place among the data-parallel ranks. By default it is
+            the framework's, the sampler's or the job's. The sampler splits the data, not these.
     """
 
-    _iterator_class = StatefulIterator
+    _headrace_skip = 0  # Each pass starts at this batch at the earliest.
 
     @with_options
     def __init__(
@@ -283,6 +293,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         *,
         seed: int | None = None,
         snapshot_every_n_steps: int | None = 1,
+        rank: int | None = None,
+        num_replicas: int | None = None,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
         pin_memory_device: str = "",
@@ -290,69 +302,90 @@ class StatefulDataLoader(DataLoader[T_co]):
         **options: Unpack[OptionKeywords],
     ) -> None:
         arguments = dict(locals())
-        for name in ("self", "seed", "snapshot_every_n_steps", "options", "__class__"):
+        of_run = {name: arguments.pop(name) for name in _RUN_KEYWORDS}
+        for name in ("self", "options", "__class__"):
             del arguments[name]
         if seed is not None:
             check_count("seed", seed, least=0)
         if snapshot_every_n_steps is not None:
             check_count("snapshot_every_n_steps", snapshot_every_n_steps, least=0)
         if not in_order:
-            raise ValueError(
-                "a run in order of arrival cannot be resumed: leave in_order out. "
-                "Here any free worker takes the next batch in any case."
-            )
+            raise ValueError("a run in order of arrival cannot be resumed: leave in_order out")
         super().__init__(**arguments, **options)
-        vars(self).setdefault("seed", seed)
-        vars(self).setdefault("snapshot_every_n_steps", snapshot_every_n_steps)
-        given_seed = None if seed is None else int(seed)
-        self._adopt(PositionTracker(given_seed, int(snapshot_every_n_steps or 0)))
+        for name, value in of_run.items():
+            vars(self).setdefault(name, value)
+        given_seed, every = None if seed is None else int(seed), int(snapshot_every_n_steps or 0)
+        self._headrace_run = Run(given_seed, every, Claim.checked(rank, num_replicas))
+        self._headrace_listener = Listener(self._headrace_run)
+        # A framework may give the sampler a generator later, which is then not the user's.
+        self._headrace_generators = generators_of(torch_private.index_sampler(self))
+        self._connect()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `iter()` run this epoch. A loaded state of the same epoch is kept."""
+        """Make the next pass run this epoch. A loaded state of the same epoch is kept."""
         check_count("epoch", epoch, least=0)
-        self._headrace_tracker.name_epoch(int(epoch))
+        self._headrace_run.name_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """What has been delivered so far, whatever has been prefetched."""
-        tracker = self._headrace_tracker
-        return state.save(tracker.current(), self, tracker)
+        checkpoints.install()
+        return state.save(self, self._headrace_run)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next `iter()` go on after the last batch that the state saw.
+        """Make the next pass go on after the last batch that the state saw.
 
         An empty state is a fresh start. Iterators that were made before are closed.
         """
-        tracker = self._headrace_tracker
-        torchdata.refuse_its_state(state_dict)
-        if isinstance(state_dict, Mapping) and not state_dict:
-            position, seed = Position(), tracker.seed
-        else:
-            with saved_count(self, state_dict):
-                position = state.load(state_dict, self, tracker.given_seed)
-            seed = state_dict["seed"]
-            if tracker.given_seed is None and state_dict["rank"] != rank_and_world()[0]:
-                self._headrace.pitfalls.check_ranks(self)  # This rank takes another's seed.
+        run, saved = self._headrace_run, state.own_part(state_dict)
+        torchdata.refuse_its_state(saved)
+        position = None
+        if saved or not isinstance(saved, Mapping):
+            with saved_count(self, saved):
+                position = state.load(saved, self, run)
         self._close_iterators()
-        tracker.load(position, seed)
-        tracker.seeds_samples = state_dict.get("version", state.VERSION) < 3
+        run.load(position)
+        if position:
+            run.seed, run.is_old = saved["seed"], saved["version"] < state.VERSION
+            rank, _ = recorded_ranks(run, torch_private.index_sampler(self))
+            run.has_borrowed_seed = saved["rank"] != rank
         self._connect()
+
+    def __iter__(self) -> Pass:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(StatefulDataLoader.__iter__)(self)  # type: ignore[no-any-return]
+        self._connect()
+        return Pass(self, self._headrace_run, self._headrace_skip, super().__iter__)
+
+    def __len__(self) -> int:
+        return max(0, super().__len__() - self._headrace_skip)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        if run := vars(self).pop("_headrace_run", None):  # pickled by release 0.1.0
-            samplers = [*chain(torch_private.index_sampler(self)), self.sampler]
-            vars(self).setdefault("snapshot_every_n_steps", 1)
-            self._adopt(legacy.converted(run, samplers))
+        lightning.install()  # This may be a process that Lightning has spawned.
 
-    def _adopt(self, tracker: PositionTracker) -> None:
-        self._headrace_tracker, self._headrace_listener = tracker, Listener(tracker)
-        self._connect()
+    def _run_keywords(self) -> dict[str, Any]:
+        run = self._headrace_run
+        values = run.given_seed, run.save_every, *run.given_ranks
+        return dict(zip(_RUN_KEYWORDS, values, strict=True))
+
+    def _share_run(self, rebuilt: StatefulDataLoader[Any], run: Run) -> None:
+        """Make this loader and a framework's copy of it stand for one run."""
+        listener = self._headrace_listener
+        if run is not listener.run:
+            listener = listener.for_run(run)
+        rebuilt._headrace.iterators = self._headrace.iterators
+        for loader in self, rebuilt:
+            loader._headrace_run, loader._headrace_listener = run, listener
+            loader._connect()
 
     def _connect(self) -> None:
         """This is repeated, since a sampler may be swapped and a framework imported at any time."""
         self._headrace_listener.follow(self)
-        fabric.install()
-        lightning_trainer.install()
+        lightning.install()
+        for link in chain(torch_private.index_sampler(self)):
+            if isinstance(link, ResumableSampler):
+                told = self._headrace_run.given_ranks.before(link._share.told)
+                link._share = replace(link._share, told=told)
 
     @classmethod
     def _stateful_class(cls) -> type[StatefulDataLoader[Any]]:
@@ -363,9 +396,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         return has_own_copies or isinstance(self.dataset, IterableDataset)
 
     def _new_task_source(self) -> SavedPosition:
-        self._connect()
         quirks = hugging_face.quirks_of(self.dataset)
-        return SavedPosition(self._headrace_tracker, quirks, self._headrace.pitfalls)
+        return SavedPosition(self._headrace_run, quirks, self._headrace.pitfalls)
 
 
 def _report_count(reference: weakref.ref[DataLoader[Any]], count: AutoCount) -> None:

@@ -10,8 +10,8 @@ from . import _bin_packing
 from ._batching import Batches, LengthBatchSampler, Order, as_lengths
 from ._checks import checksum, integer, word
 from ._permutation import Indices, Permutation
-from ._resumable import Cursor
-from ._share import share_of
+from ._ranks import Claim
+from ._resumable import Cursor, Share
 
 _MAX_TOKENS = 2**32  # which keeps the sum of all lengths inside an int64
 
@@ -26,9 +26,9 @@ class TokenBudgetBatchSampler(LengthBatchSampler):
         max_tokens: the budget of a batch, on each rank.
         padded: a batch costs its number of samples times its longest, and holds samples of similar
             length. Otherwise it costs the sum of its lengths, and mixes long and short.
-        seed: with `set_epoch`, the only source of the order.
+        seed: with the epoch, the only source of the order.
         num_replicas, rank: deal whole batches to ranks. Nothing is sharded unless `num_replicas`
-            is given; `None` is the process group's.
+            is given; `None` is the job's.
         drop_last: leave out the last batches if they do not go round all ranks.
         even: otherwise split those batches until they do, so that ranks stay in step.
     """
@@ -48,7 +48,7 @@ class TokenBudgetBatchSampler(LengthBatchSampler):
         even: bool = True,
     ) -> None:
         self._lengths = as_lengths(lengths)
-        share = share_of(num_replicas, rank, drop_last, even)
+        share = Share(Claim.checked(rank, num_replicas), drop_last, even)
         self._settings = {
             "size": len(self._lengths),
             "lengths_crc32": checksum(self._lengths),
@@ -69,13 +69,14 @@ class TokenBudgetBatchSampler(LengthBatchSampler):
 
     def _items(self, cursor: Cursor, positions: range) -> Iterator[list[int]]:
         batches, ranks = self._batches(cursor), positions.step
+        rank = positions.start - cursor.position
         for position in positions:
-            first = position - self._share.rank  # of this round
+            first = position - rank  # of this round
             if first + ranks <= len(batches) or not self._share.even:
                 yield batches[position].tolist()
             else:
                 last_round = [batches[at].tolist() for at in range(first, len(batches))]
-                yield _spread(last_round, ranks)[self._share.rank]
+                yield _spread(last_round, ranks)[rank]
 
 
 class _Filled:

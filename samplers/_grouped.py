@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from ._batching import Batches, LengthBatchSampler, Order, as_lengths
 from ._checks import checksum, integer, word
 from ._permutation import Indices, Permutation
-from ._share import share_of
+from ._ranks import Claim
+from ._resumable import Share
 
 
 class LengthGroupedBatchSampler(LengthBatchSampler):
@@ -21,10 +22,10 @@ class LengthGroupedBatchSampler(LengthBatchSampler):
         lengths: each sample's length.
         batch_size: samples in a batch, on each rank.
         window: batches sorted together. More saves padding; fewer keeps batches more random.
-        seed: with `set_epoch`, the only source of the order.
+        seed: with the epoch, the only source of the order.
         drop_last: leave out the short batch, and last batches that do not go round all ranks.
         num_replicas, rank, even: deal whole batches to ranks, as `ShardedSampler` deals samples.
-            Nothing is sharded unless `num_replicas` is given; `None` is the process group's.
+            Nothing is sharded unless `num_replicas` is given; `None` is the job's.
     """
 
     _SIZE_KEY = "batch_size"
@@ -51,7 +52,8 @@ class LengthGroupedBatchSampler(LengthBatchSampler):
             "drop_last": 1 if drop_last else 0,
         }
         count = _count(len(self._lengths), settings["batch_size"], drop_last)
-        super().__init__(count, share_of(num_replicas, rank, drop_last, even), settings)
+        share = Share(Claim.checked(rank, num_replicas), drop_last, even)
+        super().__init__(count, share, settings)
 
     @property
     def batch_size(self) -> int:

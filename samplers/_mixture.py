@@ -9,9 +9,9 @@ from torch.utils.data import ConcatDataset
 
 from ._checks import MAX_WORD, checksum, integer, size_of, word
 from ._permutation import BLOCK, Indices, Reshuffled, blocks_of
-from ._resumable import Cursor
+from ._ranks import Claim
+from ._resumable import Cursor, Share
 from ._sharded import DistributedIndexSampler
-from ._share import share_of
 from ._weights import Interleaving, as_weights
 
 
@@ -56,7 +56,7 @@ class MixtureSampler(DistributedIndexSampler):
             "weights_crc32": checksum(shares),
             "seed": seed,
         }
-        share = share_of(num_replicas, rank, drop_last, even)
+        share = Share(Claim.checked(rank, num_replicas), drop_last, even)
         super().__init__(range(count), share, settings, shuffle=True)
 
     def _items(self, cursor: Cursor, positions: range) -> Iterator[int]:

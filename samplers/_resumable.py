@@ -1,4 +1,4 @@
-"""The base of our samplers, which keeps their epoch, position and state."""
+"""The base of our samplers, which keeps their epoch and position, and deals positions to ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.utils.data import Sampler
 
 from ._checks import read_state, word
-from ._share import Share
+from ._ranks import Claim, Ranks, find_ranks
 
 T = TypeVar("T")
 
@@ -26,7 +26,30 @@ class Cursor:
     resizes: Resizes = ()
 
 
-_Cursor = Cursor  # the name in pickles of release 0.1.0
+@dataclass(frozen=True)
+class Share:
+    """How to deal out an order that all ranks know.
+
+    Ranks take positions in turn, and a round is one position for each. So after any number of
+    rounds, the ranks together have used the start of the order and nothing else.
+    """
+
+    own: Claim  # from the sampler's arguments
+    drop_last: bool = False
+    even: bool = True
+    told: Claim = Claim()  # noqa: RUF009 - by its loader or a framework
+
+    @property
+    def ranks(self) -> Ranks:
+        return find_ranks(self.own, self.told, must_split=True)
+
+    def positions(self, ranks: Ranks, start: int, count: int) -> range:
+        """A rank's positions from `start` on. Any past `count` fill the last round."""
+        if self.drop_last:
+            count -= (count - start) % ranks.num_replicas
+        elif self.even:
+            count += (start - count) % ranks.num_replicas
+        return range(start + ranks.rank, count, ranks.num_replicas)
 
 
 class ResumableSampler(Sampler[T], ABC):
@@ -38,10 +61,11 @@ class ResumableSampler(Sampler[T], ABC):
         self._settings = settings
         self._cursor = Cursor(0)  # the newest iterator's
         self._loaded: Cursor | None = None  # where iterators start, until one is advanced
+        self._counts_epochs = bool(settings.get("shuffle", True))  # until one is named
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next iterator."""
+        """The epoch that was last named, loaded or begun."""
         return self._cursor.epoch
 
     @epoch.setter
@@ -50,7 +74,7 @@ class ResumableSampler(Sampler[T], ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. Setting the current epoch again keeps a loaded position."""
-        epoch = word("epoch", epoch)
+        epoch, self._counts_epochs = word("epoch", epoch), False
         if epoch != self.epoch:
             self._cursor, self._loaded = Cursor(epoch), None
 
@@ -64,11 +88,10 @@ class ResumableSampler(Sampler[T], ABC):
         self._start_at(Cursor(*read_state(state_dict, self._settings, self._count)))
 
     def __len__(self) -> int:
-        return len(self._share.positions(0, self._count))
+        return len(self._share.positions(self._share.ranks, 0, self._count))
 
     def __iter__(self) -> Iterator[T]:
-        self._cursor = replace(self._loaded) if self._loaded else Cursor(self.epoch)
-        return self._run(self._cursor, self._loaded)
+        return self._iterate(self._share.ranks)
 
     @abstractmethod
     def _items(self, cursor: Cursor, positions: range) -> Iterator[T]:
@@ -81,13 +104,21 @@ class ResumableSampler(Sampler[T], ABC):
     def _start_at(self, cursor: Cursor) -> None:
         self._cursor = self._loaded = cursor
 
-    def _run(self, cursor: Cursor, loaded: Cursor | None) -> Iterator[T]:
+    def _iterate(self, ranks: Ranks) -> Iterator[T]:
+        last = self._cursor
+        if self._loaded:
+            self._cursor = replace(self._loaded)
+        else:
+            is_spent = self._counts_epochs and last.position == self._count_for(last)
+            self._cursor = Cursor(last.epoch + is_spent)
+        return self._run(self._cursor, self._loaded, ranks)
+
+    def _run(self, cursor: Cursor, loaded: Cursor | None, ranks: Ranks) -> Iterator[T]:
         # This waits for the first next(), because torch's loader drops an unused iterator.
         if self._loaded is loaded:
             self._loaded = None
         count = self._count_for(cursor)
-        positions = self._share.positions(cursor.position, count)
-        if positions:
+        if positions := self._share.positions(ranks, cursor.position, count):
             position, step = cursor.position, positions.step
             for item in self._items(cursor, positions):
                 position += step

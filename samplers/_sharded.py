@@ -1,35 +1,38 @@
 """Distributed samplers that resume on another number of ranks."""
 
 from collections.abc import Iterator, Sized
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from numpy.typing import ArrayLike
 from torch.utils.data import Dataset, DistributedSampler
 
 from ._checks import checksum, size_of, word
 from ._permutation import Permutation
-from ._resumable import Cursor, ResumableSampler
-from ._share import Share, share_of
+from ._ranks import Claim
+from ._resumable import Cursor, ResumableSampler, Share
 from ._weights import Weights, as_weights, stratified_draw
 
 
 class DistributedIndexSampler(ResumableSampler[int], DistributedSampler[int]):
-    """Shards itself, and is a `DistributedSampler` so that frameworks do not shard it again."""
+    """Shards itself, and is a `DistributedSampler` so that frameworks do not shard it again.
+
+    torch's constructor is left out, since it needs the ranks at once.
+    """
 
     def __init__(self, dataset: Sized, share: Share, settings: dict[str, int], shuffle: bool):
         ResumableSampler.__init__(self, len(dataset), share, settings)
-        DistributedSampler.__init__(
-            self,
-            cast("Dataset[object]", dataset),
-            share.num_replicas,
-            share.rank,
-            shuffle,
-            settings["seed"],
-            share.drop_last,
-        )
-        self.num_samples = len(self)
-        if not (share.even or share.drop_last):
-            self.total_size = len(dataset)
+        self.dataset = cast("Dataset[object]", dataset)
+        self.shuffle, self.seed, self.drop_last = shuffle, settings["seed"], share.drop_last
+
+    if not TYPE_CHECKING:  # In torch's class these are plain attributes.
+        rank = property(lambda self: self._share.ranks.rank)
+        num_replicas = property(lambda self: self._share.ranks.num_replicas)
+        num_samples = property(len)
+
+        @property
+        def total_size(self):
+            is_even = self._share.even or self.drop_last
+            return len(self) * self.num_replicas if is_even else self._count
 
 
 class ShardedSampler(DistributedIndexSampler):
@@ -37,7 +40,7 @@ class ShardedSampler(DistributedIndexSampler):
 
     Args:
         dataset: a dataset, or its length.
-        num_replicas, rank: by default the process group's, or a single rank without one.
+        num_replicas, rank: by default the job's, as they are when the sampler is read.
         shuffle: use `ShuffleSampler`'s order instead of the dataset's.
         seed: the same on every rank.
         drop_last: leave out the last samples if they do not go round all ranks.
@@ -68,7 +71,8 @@ class ShardedSampler(DistributedIndexSampler):
             self._weights = as_weights(weights, size, "sample")
             settings["weights_crc32"] = checksum(self._weights)
         sized = dataset if isinstance(dataset, Sized) else range(size)
-        super().__init__(sized, share_of(num_replicas, rank, drop_last, even), settings, shuffle)
+        share = Share(Claim.checked(rank, num_replicas), drop_last, even)
+        super().__init__(sized, share, settings, shuffle)
 
     def _items(self, cursor: Cursor, positions: range) -> Iterator[int]:
         size, key = self._count, (self._settings["seed"], cursor.epoch)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sized
 
 from ._checks import integer, size_of, word
 from ._permutation import Permutation
-from ._resumable import Cursor, ResumableSampler
-from ._share import Share
+from ._ranks import Claim
+from ._resumable import Cursor, ResumableSampler, Share
 
 
 class ShuffleSampler(ResumableSampler[int]):
@@ -13,14 +13,15 @@ class ShuffleSampler(ResumableSampler[int]):
 
     Args:
         dataset: a dataset, or its length.
-        seed: with `set_epoch`, the only source of the order.
+        seed: with the epoch, the only source of the order.
     """
 
     def __init__(self, dataset: Sized | int, *, seed: int = 0) -> None:
         size = size_of(dataset)
         self._seed = word("seed", seed)
         # The settings are ShardedSampler's, so that a run can move between one rank and many.
-        super().__init__(size, Share(), {"size": size, "seed": self._seed, "shuffle": 1})
+        settings = {"size": size, "seed": self._seed, "shuffle": 1}
+        super().__init__(size, Share(Claim(0, 1)), settings)
 
     def seek(self, position: int) -> None:
         """Make the next pass of this epoch skip its first `position` indices."""

@@ -36,6 +36,11 @@ def sample(epoch: Key, number: int, slot: int, library: str) -> Key:
     return *epoch, number, slot, library
 
 
+def source(epoch: Key, number: int, path: tuple[int, ...]) -> Key:
+    """The global generators, for the source that `path` leads to in its epoch `number`."""
+    return *epoch, "source", number, len(path), *path
+
+
 def collate(epoch: Key, number: int) -> Key:
     """The global generators, for a `collate_fn` that follows a decoder."""
     return *epoch, "collate", number + 1

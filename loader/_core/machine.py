@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from headrace._core import cgroups
-from headrace._core.seeds import rank_and_world
+from headrace.samplers._ranks import find_ranks
 
 
 class Memory(NamedTuple):
@@ -42,7 +41,7 @@ def local_ranks() -> int:
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
         if (value := os.environ.get(name, "")).isdigit():
             return max(1, int(value))
-    _, world_size = rank_and_world()
+    _, world_size = find_ranks()
     return min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
 
 
@@ -58,16 +57,6 @@ def queued_seconds() -> float:
         case [_, nanoseconds, _]:
             return int(nanoseconds) / 1e9
     return 0.0
-
-
-def open_files() -> set[tuple[int, int]]:
-    """The device and inode of each file, pipe and socket that this process has open."""
-    found = set()
-    for descriptor in Path("/dev/fd").glob("*"):
-        with suppress(OSError):  # The listing's own descriptor has been closed by now.
-            status = os.fstat(int(descriptor.name))
-            found.add((status.st_dev, status.st_ino))
-    return found
 
 
 def cuda_setter() -> Callable[[], None]:

@@ -19,6 +19,8 @@ class Progress(NamedTuple):
     ended: bool = False
     # The dataset's latest state. A resume loads it, and reads on from there to `batches`.
     saved: SavedState | None = None
+    # The fingerprint of a stream's last samples, at which a replay must arrive.
+    checksum: int | None = None
     # Without workers, takes that state on demand. It gives None once the dataset has moved on.
     save_now: Callable[[], SavedState | None] | None = None
 

@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 Value = TypeVar("Value")
 Returned = TypeVar("Returned")
 
+# Marks the loader's own calls to `set_epoch`, which must not be taken for the program's.
+is_own_call: ContextVar[bool] = ContextVar("is_own_call", default=False)
+
 
 def call_with(
     variable: ContextVar[Value], value: Value, function: Callable[..., Returned], *arguments: Any
@@ -21,3 +24,7 @@ def call_with(
         variable.set(before)
         raise
     return result
+
+
+def as_own_call(function: Callable[..., Returned], *arguments: Any) -> Returned:
+    return call_with(is_own_call, True, function, *arguments)

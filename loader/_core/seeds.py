@@ -5,14 +5,12 @@ global generators are those of torch on the CPU, of NumPy and of Python's `rando
 """
 
 import hashlib
-import os
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 # A key names one sequence of random numbers. An example is (seed, epoch, rank, batch number).
 Key = tuple[int | str, ...]
@@ -75,14 +73,3 @@ def seeded(key: Key | None) -> Iterator[None]:
     with generators_kept():
         seed_generators(key)
         yield
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def rank_and_world() -> tuple[int, int]:
-    """The rank and world size of the process group or, until there is one, from `torchrun`."""
-    if is_distributed():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -56,6 +56,11 @@ plain_tensor_functions: Callable[[], AbstractContextManager[object]] = (
 )
 
 
+def default_store() -> Any:
+    """The key-value store of the process group. Unlike a collective, it waits for no other rank."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
@@ -109,8 +114,8 @@ class LoaderBase(DataLoader[T_co]):
 def own_iteration(loader: DataLoader[Any]) -> str | None:
     """The name of a method by which a subclass changes what its loader yields, if there is one."""
     for name in ("__iter__", "__len__", "_get_iterator", "_index_sampler"):
-        inherited = getattr(DataLoader, name), getattr(LoaderBase, name)
-        if getattr(type(loader), name) not in inherited:
+        owner = next(base for base in type(loader).__mro__ if name in vars(base))
+        if owner is not DataLoader and not owner.__module__.startswith("headrace."):
             return name
     return None
 

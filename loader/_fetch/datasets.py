@@ -7,8 +7,7 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, IterDataPipe, MapDataPipe, Subset
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
-from headrace._core.own_calls import own_calls
-from headrace._core.snapshots import SavedState
+from headrace._core.scoped import as_own_call
 
 
 class AsyncStream(IterableDataset[Any]):
@@ -62,15 +61,9 @@ def with_set_epoch(dataset: Any) -> list[Any]:
     return [found for part in parts for found in with_set_epoch(part)]
 
 
-def enter_epoch(dataset: Any, epoch: int | None, saved: SavedState | None) -> None:
-    """Give a map-style dataset its epoch and its state, in the order in which it had them."""
-    with own_calls():
-        if saved and not saved.batches:
-            dataset.load_state_dict(saved.thaw()[0])
-        for part in with_set_epoch(dataset) if epoch is not None else ():
-            part.set_epoch(epoch)
-        if saved and saved.batches:
-            dataset.load_state_dict(saved.thaw()[0])
+def enter_epoch(dataset: Any, epoch: int | None) -> None:
+    for part in with_set_epoch(dataset) if epoch is not None else ():
+        as_own_call(part.set_epoch, epoch)
 
 
 def shard_pipe(dataset: Any, count: int, number: int) -> None:

@@ -1,12 +1,12 @@
 """Takes a task through loading, decoding and collation."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from headrace._core import context, keys, seeds
 from headrace._core.context import BatchContext
+from headrace._core.decoder import Decoder
 from headrace._core.errors import settle
 from headrace._core.messages import Begin, Failure, Progress, Result, Task, add_note, show
 from headrace._core.scoped import call_with
@@ -48,14 +48,19 @@ class Fetcher:
     def begin(self, begin: Begin) -> None:
         self._begin = begin
         # Seeding from a background thread would disturb whoever else is drawing.
-        self._reseeds = begin.seeded and not (self._threaded and self._config.num_workers)
+        reseeds = begin.seeded and not (self._threaded and self._config.num_workers)
+        # Lanes load a batch's samples in any order.
+        each = begin.seeds_samples or self.overlaps
+        self._new_batch = partial(
+            _new_batch, begin, self._config.decoder, reseeds, self._threaded, each
+        )
         if self._reader:
             self._reader.close()
-        if self._reseeds:
+        if reseeds:
             seeds.seed_generators(begin.key)
         seed_pipe(self._config.dataset, begin.pipe_seed)
         if self._config.streaming:
-            self._reader = Streamed(self._config, self._loader, begin)
+            self._reader = Streamed(self._config, self._loader, begin, self._new_batch)
         else:
             self._reader = Indexed(self._config, self._loader, begin)
 
@@ -74,23 +79,12 @@ class Fetcher:
         if self._config.decoder:
             self._config.decoder.close()
 
-    def _new_batch(self, number: int) -> BatchContext:
-        key = self._begin.key
-        if self._reseeds:
-            seeds.seed_generators(keys.batch(key, number))
-        seeded, decoder = self._begin.seeded, self._config.decoder
-        # Lanes load a batch's samples in any order.
-        each = self._begin.seeds_samples or self.overlaps
-        return BatchContext(
-            key, number, seeded=seeded, threaded=self._threaded, decoder=decoder, seeds_samples=each
-        )
-
     def _start(self, reader: Reader, number: int, indices: Any) -> Callable[[], Result]:
         if isinstance(reader, Indexed):
             step = _caught(partial(self._start_indexed, reader, number, indices))
             if self._begin.progress is None:
                 return step
-            return lambda: _with_progress(step(), partial(reader.progress, number))
+            return lambda: _with_progress(step(), reader.progress)
         step = _caught(partial(self._start_streamed, reader, indices))
         # The stream may be read further before this batch is finished, so its state is taken now.
         report = _with_progress(Result(), reader.progress)
@@ -104,25 +98,9 @@ class Fetcher:
 
     def _start_streamed(self, reader: Streamed, indices: Any) -> Callable[[], Result]:
         self.intake_watch.enter(FETCH)
-        if (target := self._begin.progress) and reader.batches < target.batches:
-            self._replay(reader, target, indices)
-        batch = self._new_batch(reader.batches)
-        pending = reader.start(batch, indices)
-        if pending is None:
+        if (started := reader.start(indices)) is None:
             return partial(Result, ended=True)
-        return partial(self._finish, reader, batch, pending)
-
-    def _replay(self, reader: Streamed, target: Progress, indices: Any) -> None:
-        """Read again, with the same draws, what was delivered after the stream's last state."""
-        self._begin = self._begin._replace(progress=Progress())
-        for number in range(reader.batches, target.batches):
-            with suppress(Exception):  # an error was delivered too
-                reader.start(self._new_batch(number), indices)
-        if reader.samples != target.samples:
-            raise RuntimeError(
-                f"cannot resume the stream: the state was saved after {target.samples} samples, "
-                f"and reading it again gave {reader.samples}"
-            )
+        return partial(self._finish, reader, *started)
 
     def _gather(self, reader: Reader, task: Task) -> Result:
         self._watch.enter(FETCH)
@@ -166,6 +144,21 @@ class Fetcher:
         except Exception as error:
             add_note(error, f"While collating samples {show(list(batch.indices[:size]))}.")
             raise
+
+
+def _new_batch(
+    begin: Begin, decoder: Decoder | None, reseeds: bool, threaded: bool, each: bool, number: int
+) -> BatchContext:
+    if reseeds:
+        seeds.seed_generators(keys.batch(begin.key, number))
+    return BatchContext(
+        begin.key,
+        number,
+        seeded=begin.seeded,
+        threaded=threaded,
+        decoder=decoder,
+        seeds_samples=each,
+    )
 
 
 def _caught(start: Callable[[], Callable[[], Result]]) -> Callable[[], Result]:

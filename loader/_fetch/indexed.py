@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from headrace._core import context, keys
 from headrace._core.context import BatchContext, SampleContext
 from headrace._core.errors import FailedSample
 from headrace._core.messages import Begin, Progress, add_note, show
 from headrace._core.seeds import derive
 from headrace._core.snapshots import SavedState
+from headrace._core.sources import Source
 from headrace._fetch.config import WorkerConfig
 from headrace._fetch.datasets import enter_epoch, fetches_batches
 from headrace._fetch.samples import Pending, SampleLoader
@@ -17,46 +20,50 @@ from headrace._fetch.samples import Pending, SampleLoader
 _REPLACEMENT_TRIES = 16
 
 
-class Indexed:
-    """One epoch of a map-style dataset."""
+class Indexed(Source[Any]):
+    """One epoch of a map-style dataset. Tasks say what to read, so it is never replayed."""
 
     def __init__(self, config: WorkerConfig, loader: SampleLoader, begin: Begin) -> None:
+        super().__init__(dataset := config.dataset)
         self._config = config
         self._loader = loader
-        self._whole = config.batched and not loader.lanes and fetches_batches(config.dataset)
+        self._whole = config.batched and not loader.lanes and fetches_batches(dataset)
+        getitem = getattr(type(dataset), "__getitem__", Dataset.__getitem__)
+        has_batches_only = getitem is Dataset.__getitem__ and fetches_batches(dataset)
+        self._samples = _OneByOne(dataset) if has_batches_only else dataset
         self._reports = begin.progress is not None
         saved = begin.progress.saved if begin.progress and not begin.has_state else None
         # A state from an earlier epoch undoes `set_epoch`.
         needs_epoch = not begin.has_epoch or (saved and not saved.batches)
-        enter_epoch(config.dataset, begin.epoch if needs_epoch else None, saved)
+        self.reset(begin.epoch if needs_epoch else None, saved)
 
-    def progress(self, number: int) -> Progress | None:
-        """The dataset's state after batch `number`, if the trainer wants it."""
+    def progress(self) -> Progress | None:
+        """The dataset's state after the latest batch, if the trainer wants it."""
         if not self._reports:
             return None
-        save = partial(SavedState.take, self._config.dataset, None, number + 1)
-        return Progress(saved=save()) if self._config.num_workers else Progress(save_now=save)
+        # Without workers, the program may change the dataset before it asks for a state.
+        save_now = None if self._config.num_workers else partial(self._state_at, self.reads)
+        return Progress(saved=self.state(), save_now=save_now)
 
     def start(self, batch: BatchContext, indices: Any) -> Pending:
+        self.reads = batch.number + 1
         if not self._config.batched:
             batch.indices = [indices]
         elif self._whole:
             return lambda: self._fetch_whole(batch, indices)
         else:
             batch.indices = indices if type(indices) is list else list(indices)
-        return self._loader.start(batch, self._config.dataset, batch.indices)
+        return self._loader.start(batch, self._samples, batch.indices)
 
     def substitute(self, batch: BatchContext, slot: int) -> tuple[Any, Any] | None:
         """A random good sample with its index, if the sampler could have drawn any."""
         if not self._config.samples_all:
             return None
-        dataset = self._config.dataset
         for attempt in range(_REPLACEMENT_TRIES):
-            index = derive(keys.substitute_index(batch.key, batch.number, slot, attempt)) % len(
-                dataset
-            )
+            key = keys.substitute_index(batch.key, batch.number, slot, attempt)
+            index = derive(key) % len(self.holder)
             spare = batch.spare(slot, attempt, index)
-            (sample,) = self._loader.start(spare, dataset, [index])()
+            (sample,) = self._loader.start(spare, self._samples, [index])()
             if not isinstance(sample, FailedSample):
                 return index, sample
         return None
@@ -64,13 +71,21 @@ class Indexed:
     def close(self) -> None:
         pass
 
+    def _set_epoch(self) -> None:
+        enter_epoch(self.holder, self.epoch)
+
+    def _open(self) -> None:
+        pass
+
+    def _state_at(self, reads: int) -> SavedState | None:
+        return self.state() if reads == self.reads else None
+
     def _fetch_whole(self, batch: BatchContext, indices: Any) -> Any:
-        dataset = self._config.dataset
         batch.indices = indices if type(indices) is list else [indices]
         place = SampleContext(batch)
         context.current.set(place)
         try:
-            samples = place.run(dataset.__getitems__, indices)
+            samples = place.run(self.holder.__getitems__, indices)
         except Exception as error:
             if self._config.on_error == "raise" and not self._config.decoder:
                 add_note(error, f"While loading samples {show(indices)}.")
@@ -78,7 +93,7 @@ class Indexed:
             # Only one at a time shows which of them is bad.
             batch.indices = list(indices)
             batch.generators.clear()
-            return self._loader.start(batch, dataset, batch.indices)()
+            return self._loader.start(batch, self._samples, batch.indices)()
         decoder = self._config.decoder
         if self._config.transform is None and not (decoder and decoder.plan.prepares):
             return samples
@@ -91,3 +106,14 @@ class Indexed:
             self._loader.prepare(SampleContext(batch, n), sample)
             for n, sample in enumerate(samples)
         ]
+
+
+class _OneByOne:
+    """Single samples of a dataset that has only `__getitems__`."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        (sample,) = self._dataset.__getitems__([index])
+        return sample

@@ -1,10 +1,11 @@
-"""Passes a program's `sampler.set_epoch(n)` on to the `StatefulDataLoader`s that read the sampler.
+"""Passes a program's `set_epoch(n)` on a sampler or dataset on to the loaders that read it.
 
 Setting an epoch again leaves no trace on a sampler, so the call itself must be seen. The hook is on
 the class, which leaves the sampler's attributes, copies and pickles alone. Every other object of
 the class gets the method that it always had.
 """
 
+import copy
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,52 +15,68 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import DataLoader
 
-from headrace._core import finalizers, torch_private
-from headrace._core.own_calls import is_own_call
+from headrace._core import context, finalizers, torch_private
+from headrace._core.scoped import is_own_call
 from headrace._fetch.datasets import with_set_epoch
+from headrace._resume.run import Run
 from headrace._resume.sampling import chain, is_stock
-from headrace._resume.tracker import PositionTracker
 
 
 class Listener:
-    """Tells one loader's tracker of the calls on that loader's samplers and map-style dataset."""
+    """Tells a run of the calls on its loaders' samplers and datasets."""
 
-    def __init__(self, tracker: PositionTracker) -> None:
-        self.tracker = tracker
-        self._samplers: list[object] = []
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        # A call on a sampler or a stream names an epoch. One on a map-style dataset does not.
+        self._namers: list[object] = []
         self._datasets: list[object] = []
-        self.has_heard_a_loader = False
+        self._has_heard_a_loader = False
 
     def follow(self, loader: DataLoader[Any]) -> None:
         index_sampler = torch_private.index_sampler(loader)
         links, streaming = chain(index_sampler), isinstance(loader.dataset, IterableDataset)
-        samplers = [_receiver(link) for link in links if hasattr(link, "set_epoch")]
+        namers = [_receiver(link) for link in links if hasattr(link, "set_epoch")]
         # Training loops call `loader.sampler.set_epoch`, so torch's own samplers gain that method.
-        if not samplers and is_stock(index_sampler):
-            samplers.append(links[-1])
+        if not namers and is_stock(index_sampler):
+            namers.append(links[-1])
         if streaming or not any(link is loader.sampler for link in links):
-            samplers.append(loader.sampler)  # a placeholder that torch made
-        self._samplers = samplers
-        self._datasets = [] if streaming else list(map(_receiver, with_set_epoch(loader.dataset)))
+            namers.append(loader.sampler)  # a placeholder that torch made
+        datasets = list(map(_receiver, with_set_epoch(loader.dataset)))
+        self._namers = _joined(self._namers, namers, datasets if streaming else [])
+        self._datasets = _joined(self._datasets, datasets)
         self._install()
-        if self.tracker.is_new and not self.has_heard_a_loader:
+        if self.run.is_new and not self._has_heard_a_loader:
             # The program may have set an epoch before there was a hook.
-            for target in (*self._samplers, *self._datasets):
+            for target in (*self._namers, *self._datasets):
                 if isinstance(epoch := getattr(target, "epoch", None), int) and epoch:
-                    self.hear(target, epoch)
+                    self._hear_program(target, epoch)
+
+    def for_run(self, run: Run) -> "Listener":
+        listener = copy.copy(self)
+        listener.run = run
+        return listener
 
     def follows(self, target: object) -> bool:
-        return any(each is target for each in (*self._samplers, *self._datasets))
+        return any(each is target for each in (*self._namers, *self._datasets))
 
     def hear(self, target: object, *arguments: Any) -> None:
+        if not is_own_call.get() and context.current.get() is None:
+            self._hear_program(target, *arguments)
+            return
+        self._has_heard_a_loader = True
+        is_dataset = any(each is target for each in self._datasets)
+        if is_own_call.get() and is_dataset and arguments != (self.run.reading.position.epoch,):
+            self.run.has_lost_epoch = True
+
+    def _hear_program(self, target: object, *arguments: Any) -> None:
         epoch = None
         with suppress(IndexError, TypeError):  # it was given no whole number
             epoch = operator.index(arguments[0])
-        if not any(sampler is target for sampler in self._samplers):
-            self.tracker.has_told_dataset = True
-            self.tracker.dataset_epoch = epoch if len(arguments) == 1 else None
+        if not any(each is target for each in self._namers):
+            self.run.has_told_dataset = True
+            self.run.dataset_epoch = epoch if len(arguments) == 1 else None
         elif epoch is not None:
-            self.tracker.name_epoch(epoch, renames_unread=True)
+            self.run.name_epoch(epoch, holds_for_unread=True)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -67,7 +84,7 @@ class Listener:
 
     def _install(self) -> None:
         _listeners.add(self)
-        for kind in set(map(type, (*self._samplers, *self._datasets))):
+        for kind in set(map(type, (*self._namers, *self._datasets))):
             owner = next((base for base in kind.__mro__ if "set_epoch" in vars(base)), kind)
             method = vars(owner).get("set_epoch")
             if isinstance(method, FunctionType) or (method is None and _is_torchs(owner)):
@@ -96,6 +113,10 @@ class _Hook:
         return operator.getitem, ([self._method], 0)
 
 
+def _joined(*groups: list[Any]) -> list[object]:
+    return list({id(each): each for group in groups for each in group}.values())
+
+
 def _is_torchs(kind: type) -> bool:
     return kind.__module__.startswith("torch.")
 
@@ -109,10 +130,7 @@ def _heard(method: FunctionType | None) -> Callable[..., object]:
     def set_epoch(target: object, /, *arguments: Any, **keywords: Any) -> object:
         result = method(target, *arguments, **keywords) if method else None
         for listener in (each for each in _listeners if each.follows(target)):
-            if is_own_call.get():
-                listener.has_heard_a_loader = True
-            else:
-                listener.hear(target, *arguments, *keywords.values())
+            listener.hear(target, *arguments, *keywords.values())
         return result
 
     return set_epoch

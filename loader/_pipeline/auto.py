@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 from torch.utils.data.dataloader import DataLoader
 
 from headrace._core import machine
 from headrace._core.options import Options
+from headrace._fetch.config import WorkerConfig
 
 # More than this seldom helps one rank, and a fixed count has no way to find out.
 _MOST_FIXED = 16
@@ -53,6 +56,23 @@ def fixed_count(dataset: object, options: Options, is_final: bool) -> AutoCount:
     reason = min(bounds, key=bounds.__getitem__)
     count = max(1, int(bounds[reason]))
     return AutoCount(count, f"{reason}; fixed, as the count shapes the batches", is_final)
+
+
+def may_open_files(config: WorkerConfig) -> bool:
+    """Whether loading runs the user's code, which "auto" therefore never moves to the trainer.
+
+    A file that it opened there would be shared, with its position, by every worker forked later.
+    """
+    collates = getattr(config.collate_fn, "__module__", "").startswith(("torch.", "headrace."))
+    return bool(config.transform or config.decoder) or not (collates and _is_data(config.dataset))
+
+
+def _is_data(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _is_data(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_data, dataset.datasets))
+    return type(dataset) in (list, tuple, range, np.ndarray, np.memmap, Tensor, TensorDataset)
 
 
 @contextmanager

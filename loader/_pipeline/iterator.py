@@ -21,6 +21,7 @@ from headrace._core.seeds import seeded
 from headrace._core.stopwatch import COLLATE, CONSUMER, SAMPLER, STARTUP, TRANSFER
 from headrace._fetch.tasks import runs_here
 from headrace._pipeline import assembly
+from headrace._pipeline.auto import may_open_files
 from headrace._pipeline.engines import CLOSED, Engine
 from headrace._pipeline.plan import LoaderPlan
 from headrace._pipeline.scaler import Scaler
@@ -48,10 +49,10 @@ class LoaderIterator(torch_private.IteratorBase):
         self, loader: DataLoader[Any], options: Options, tasks: TaskSource, tally: Tally
     ) -> None:
         self._options = options
-        self._tasks = tasks
+        self.tasks = tasks
         self._tally = tally
         self._watch = tally.loop
-        self._closed = True
+        self.is_closed = True
         self.rewind(loader)
 
     def __len__(self) -> int:
@@ -62,7 +63,7 @@ class LoaderIterator(torch_private.IteratorBase):
         self._refuse_blocking_the_loop()
         self._intact = False
         self._tally.begin_epoch()
-        is_reused = not (self._closed or self._is_outdated())
+        is_reused = not (self.is_closed or self._is_outdated())
         try:
             if is_reused:
                 self._drain()
@@ -77,9 +78,10 @@ class LoaderIterator(torch_private.IteratorBase):
             raise
 
     def _is_outdated(self) -> bool:
-        """Whether the workers are another process's, or hold an old copy of the decoder."""
+        """Whether the workers are another process's, or hold an old dataset or decoder."""
         decoder = self._config.decoder
-        return self._pid != os.getpid() or (decoder is not None and decoder.is_outdated())
+        has_old_decoder = decoder is not None and decoder.is_outdated()
+        return self._pid != os.getpid() or has_old_decoder or self.tasks.needs_new_workers()
 
     def _drain(self) -> None:
         """What was sent is still computed, as in torch: it moves the workers' generators on."""
@@ -99,11 +101,11 @@ class LoaderIterator(torch_private.IteratorBase):
         self._sampler: Any = torch_private.index_sampler(loader)
         self._persistent = loader.persistent_workers and loader.num_workers > 0
         # Without workers there would be no timeout, and the device stage would not run ahead.
-        self._needs_workers = bool(loader.timeout or plan.gpu_depth or plan.config.decoder)
+        self._needs_workers = bool(loader.timeout or plan.gpu_depth or may_open_files(plan.config))
         self._pid = os.getpid()
-        self.engine = assembly.build(plan, loader, self._tasks, self._tally, self._scaler, self)
+        self.engine = assembly.build(plan, loader, self.tasks, self._tally, self._scaler, self)
         self._transfer = self.engine.start(plan).transfer
-        self._closed = False
+        self.is_closed = False
 
     def _begin(self, loader: DataLoader[Any]) -> None:
         """Tell the workers of the epoch, and send the first tasks."""
@@ -112,7 +114,7 @@ class LoaderIterator(torch_private.IteratorBase):
         self._delivered = 0
         self._reported_length = torch_private.reported_length(loader)
         self._watch.enter(STARTUP)
-        begins, turn = self._tasks.begin(loader)
+        begins, turn = self.tasks.begin(loader)
         # Workers whose streams have run out leave this set. Otherwise the sampler ends the epoch.
         self._live_workers = {worker for worker, begin in enumerate(begins) if not begin.ended}
         self.engine.begin(begins, turn, self._pull)
@@ -121,7 +123,7 @@ class LoaderIterator(torch_private.IteratorBase):
         """The engine calls this for each new task. The sampler's own error leaves it running."""
         self._watch.enter(SAMPLER)
         try:
-            return self._tasks.pull()
+            return self.tasks.pull()
         except Exception:
             self._intact = True
             raise
@@ -147,7 +149,7 @@ class LoaderIterator(torch_private.IteratorBase):
             if self._take_back:
                 self._take_back()
             # Without workers, torch's iterator goes on after an interrupt, one batch short.
-            if self._plan.window or self._tasks.can_retry:
+            if self._plan.window or self.tasks.can_retry:
                 self.close()
             raise
 
@@ -155,14 +157,14 @@ class LoaderIterator(torch_private.IteratorBase):
         if self._exhausted:
             self._intact = True
             raise StopIteration
-        if self._closed:
+        if self.is_closed:
             raise RuntimeError(CLOSED)
         if self._options.event_loop is not None:
             self._refuse_blocking_the_loop()
         while (ticket := self._take()) is not None:
             result = ticket.result
             assert result is not None
-            self._take_back = self._tasks.bookmark()
+            self._take_back = self.tasks.bookmark()
             try:
                 if result.tolerated:
                     self._count_errors(result)
@@ -172,7 +174,7 @@ class LoaderIterator(torch_private.IteratorBase):
                     return self._deliver(result)
             finally:
                 # This comes last, because a signal handler may save the state at any moment.
-                self._tasks.advance(ticket)
+                self.tasks.advance(ticket)
             self._take_back = None
         self._end()
 
@@ -187,8 +189,8 @@ class LoaderIterator(torch_private.IteratorBase):
     def _count_errors(self, result: Result) -> None:
         on_error, most = self._options.on_error, self._options.max_errors
         for failure in result.tolerated:
-            self._tasks.errors += 1
-            if self._tasks.errors > most:
+            self.tasks.errors += 1
+            if self.tasks.errors > most:
                 self._intact = True
                 # An error in a local would form a cycle with this frame, and keep workers alive.
                 raise _one_too_many(failure, most)
@@ -232,7 +234,7 @@ class LoaderIterator(torch_private.IteratorBase):
 
     def _end(self) -> NoReturn:
         self._exhausted = True
-        self._tasks.end()
+        self.tasks.end()
         self._watch.enter(STARTUP)  # Stopping the workers counts with starting them.
         if scaler := self._scaler:
             scaler.end_epoch(needs_workers=self._needs_workers, keeps_workers=self._persistent)
@@ -248,7 +250,7 @@ class LoaderIterator(torch_private.IteratorBase):
     def close_all(iterators: "list[LoaderIterator]") -> None:
         """Closing them together lets them share one period of grace."""
         for iterator in iterators:
-            iterator._closed = True
+            iterator.is_closed = True
         lifetime.shut_down(*(iterator.engine for iterator in iterators if iterator.engine))
 
     def _is_deliberate(self, error: BaseException) -> bool:

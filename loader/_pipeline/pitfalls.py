@@ -10,7 +10,7 @@ from torch.utils import data
 from torch.utils.data.dataloader import DataLoader
 
 from headrace._core.messages import Result
-from headrace._core.seeds import rank_and_world
+from headrace.samplers._resumable import ResumableSampler
 
 # How many values of an array or a sequence are compared.
 _COMPARED = 256
@@ -52,18 +52,6 @@ class Pitfalls:
                 "that. If the order does not matter, pass shuffle=False to the sampler."
             )
 
-    def check_ranks(self, loader: DataLoader[Any]) -> None:
-        """For a loader whose `seed` takes the place of each rank's global generator."""
-        sampler, (_, world_size) = _sampler_of(loader), rank_and_world()
-        is_random = type(sampler) in (data.RandomSampler, data.WeightedRandomSampler)
-        if world_size > 1 and is_random and sampler.generator is None:
-            self._warn(
-                f"All {world_size} ranks that share this seed get the same indices from "
-                f"{type(sampler).__name__}. To split the samples, use DistributedSampler or "
-                "headrace.samplers.ShardedSampler, which takes weights. For an order of each "
-                "rank's own, give the sampler generator=torch.Generator().manual_seed(rank)."
-            )
-
     def compare(self, worker: int, result: Result) -> None:
         """Call with each result while `compares_workers` is true."""
         if worker > 1 or len(opening := self._openings[worker]) == 2:
@@ -95,6 +83,8 @@ def _sampler_of(loader: DataLoader[Any]) -> Any:
 
 def _shuffles_by_epoch(sampler: object) -> bool:
     """A subclass with an `__iter__` of its own may get its order from elsewhere."""
+    if isinstance(sampler, ResumableSampler) and sampler._counts_epochs:
+        return False
     if not (isinstance(sampler, data.DistributedSampler) and getattr(sampler, "shuffle", False)):
         return False
     return type(sampler).__iter__.__module__.startswith(("torch.", "headrace."))

@@ -82,7 +82,6 @@ class Scaler:
         self._has_retired = False
         self._adding, self._retiring = _Pause(), _Pause()
         self._worker_bytes, self._size_read = 0, -math.inf
-        self._open_files: set[tuple[int, int]] = set()
 
     def observe(self, worker_bytes: Callable[[], int]) -> None:
         """Call for each batch. `worker_bytes` tells how much memory one worker takes."""
@@ -105,14 +104,9 @@ class Scaler:
         epoch = self._tally.epoch_totals()
         if self.count:
             if not needs_workers and epoch.is_too_cheap_for_workers(with_startup=not keeps_workers):
-                self._open_files = machine.open_files()
                 self._change(0, "loading a batch takes less time than getting it from a worker")
         elif epoch.loading > 2 * CHEAP_SECONDS * epoch.batches:
-            # Forked workers would share the position in a file that the dataset has opened here.
-            if machine.open_files() <= self._open_files:
-                self._change(first_count(), "batches are no longer cheap")
-            else:
-                self._keep("batches are no longer cheap, but workers would share an open file")
+            self._change(first_count(), "batches are no longer cheap")
 
     def _decide(self, period: Period, now: float) -> None:
         before, self._on_trial = self._on_trial, None

@@ -16,6 +16,7 @@ from headrace._fetch.datasets import seed_pipe
 from headrace._pipeline.pitfalls import Pitfalls
 from headrace._pipeline.plan import LoaderPlan
 from headrace._workers.schedule import Rotation, Schedule, Ticket
+from headrace.samplers._ranks import find_ranks, has_process_group
 
 
 class TaskSource(Protocol):
@@ -31,6 +32,9 @@ class TaskSource(Protocol):
 
     def schedule(self, loader: DataLoader[Any], plan: LoaderPlan) -> Schedule:
         """The rule that picks a worker for each task."""
+
+    def needs_new_workers(self) -> bool:
+        """Whether a worker's dataset is out of date, in a way that no message can put right."""
 
     def begin(self, loader: DataLoader[Any]) -> tuple[list[Begin], int]:
         """Start an epoch. Returns a message for each worker, and the worker that goes first."""
@@ -62,17 +66,20 @@ class TorchOrder:
         self._sampler: Iterable[Any] = torch_private.index_sampler(loader)
         self._epoch = -1
         self._group: Any = None
-        if isinstance(loader.dataset, IterDataPipe) and seeds.is_distributed():
+        if isinstance(loader.dataset, IterDataPipe) and has_process_group():
             self._group = dist.new_group(backend="gloo")
         pipe_seed = self._seed_pipe(loader)
         self._indices = self._iterate()
         self._seed = seeds.draw(loader.generator)
         # Torch shards DataPipes by the process group alone, whatever the environment says.
-        rank, world_size = seeds.rank_and_world() if seeds.is_distributed() else (0, 1)
+        rank, world_size = find_ranks() if has_process_group() else (0, 1)
         return Startup(self._seed, pipe_seed, rank, world_size)
 
     def schedule(self, loader: DataLoader[Any], plan: LoaderPlan) -> Schedule:
         return Rotation(None if loader.in_order else plan.cpu_depth)
+
+    def needs_new_workers(self) -> bool:
+        return False
 
     def begin(self, loader: DataLoader[Any]) -> tuple[list[Begin], int]:
         self._pitfalls.begin(loader)

@@ -30,8 +30,9 @@ class Position(NamedTuple):
     turn: int = 0  # the worker whose batch is next
 
     # The rest is not saved.
-    started: bool = False  # a pass has used this position up
-    restored: bool = False  # it was loaded, and the sampler and dataset have yet to catch up
+    started: bool = False  # it is that of a pass, and not of a loaded state
+    restored: bool = False  # the sampler and the dataset have yet to be put there
+    is_skipped: bool = False  # its batches were left out, and may be more than the epoch has
     sampler_reads: int = 0  # in this epoch, with those for batches that were only prefetched
 
     @property
@@ -43,15 +44,18 @@ class Position(NamedTuple):
     def is_midway(self) -> bool:
         return self.batches > 0 and not self.finished
 
+    @property
+    def history_after(self) -> History | None:
+        if self.history is None or not self.sampler_reads:
+            return self.history
+        return *self.history, (self.epoch, self.sampler_reads)
+
     def detached(self) -> Position:
         """Without its ties to a running dataset, so that it can be copied or pickled."""
         return self._replace(workers=tuple(each._replace(save_now=None) for each in self.workers))
 
     def moved_to(self, epoch: int) -> Position:
         """The start of another epoch, with the states that are carried over into it."""
-        history = self.history
-        if history is not None and self.sampler_reads:
-            history += ((self.epoch, self.sampler_reads),)
         # A state from the middle of a pass would make the new epoch start in its middle.
         sampler_is_midway = not self.finished and (self.batches or self.started)
         stream_is_midway = not self.finished and any(worker.batches for worker in self.workers)
@@ -59,7 +63,7 @@ class Position(NamedTuple):
         return Position(
             epoch,
             sampler=None if sampler_is_midway else _carried_over(self.sampler),
-            history=history,
+            history=self.history_after,
             workers=() if stream_is_midway else workers,
             restored=self.restored,
         )

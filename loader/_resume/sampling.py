@@ -3,18 +3,20 @@
 import copy
 import time
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils import data
 
 from headrace._core import keys
-from headrace._core.own_calls import own_calls
-from headrace._core.seeds import Key, derive, draw, generators_kept, seed_generators
-from headrace._core.snapshots import SavedState, keeps_state, restore
+from headrace._core.scoped import as_own_call
+from headrace._core.seeds import derive, draw, generators_kept, seed_generators
+from headrace._core.snapshots import SavedState
+from headrace._core.sources import END, Source
 from headrace._resume.positions import Position, checksum
+
+T = TypeVar("T")
 
 SLOW_SECONDS = 2.0
 
@@ -29,7 +31,7 @@ _STOCK = (
     range,
     tuple,
 )
-_END, _UNREAD = object(), object()
+_UNREAD = object()
 
 
 def chain(sampler: object) -> list[Any]:
@@ -39,6 +41,11 @@ def chain(sampler: object) -> list[Any]:
         links.append(sampler)
         sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
     return links
+
+
+def generators_of(sampler: object) -> list[torch.Generator]:
+    owned = (getattr(link, "generator", None) for link in chain(sampler))
+    return [g for g in owned if isinstance(g, torch.Generator) and g is not torch.default_generator]
 
 
 def is_stock(sampler: object) -> bool:
@@ -57,194 +64,170 @@ def source_of(sampler: Any) -> Any:
     return sampler.sampler if type(sampler) is data.BatchSampler else sampler
 
 
-class Mark(NamedTuple):
+class SamplerPlace(NamedTuple):
     """What the sampler's side of the position becomes when a batch is delivered."""
 
     saved: SavedState | None = None  # None leaves the earlier state in place
     is_last: bool = False
 
 
-class SamplerPass:
-    """One epoch of a sampler. It reads one batch ahead, in order to know which is the last.
+class SamplerPass(Source[Any]):
+    """One epoch of a sampler, with a batch's indices or the sampler's error for each read.
 
-    Its state is taken after the last batch, and once in `save_every` batches unless that is 0.
-    With None, both that and the reading ahead wait for `complete`.
+    It reads one batch ahead, in order to know which is the last. Its state is taken after the last
+    batch, and once in `save_every` batches unless that is 0. With None, both that and the reading
+    ahead wait for `complete`.
     """
+
+    epoch: int
 
     def __init__(
         self, sampler: Iterable[Any], seed: int, position: Position, save_every: int | None
     ) -> None:
-        self._sampler = sampler
-        self._source = source_of(sampler)
-        self._seed = seed
-        self._links = chain(sampler)
-        owned = (getattr(link, "generator", None) for link in self._links)
-        self._generators = {
-            generator: generator.initial_seed()  # which may differ between ranks
-            for generator in owned
-            if isinstance(generator, torch.Generator) and generator is not torch.default_generator
-        }
+        super().__init__(source_of(sampler))
+        self._sampler, self._seed = sampler, seed
+        # A generator's first seed may differ between ranks.
+        self._generators = {each: each.initial_seed() for each in generators_of(sampler)}
         self._generator_states: dict[torch.Generator, torch.Tensor] = {}
         self._draws_once = is_stock(sampler) and not self._generators
-        self._replay_began: float | None = time.monotonic()
-        self._may_be_spent = self._is_busy = False
-        with self._isolated():
-            if position.restored:
-                self._resume(position)
-            else:
-                self._open(position.epoch)
-                self._may_be_spent = position.sampler is not None  # if that state was loaded
-            # A sampler that has run out may have rewound itself, so it is not read again.
-            self._ahead = _END if position.finished else self._read()
+        self._is_busy = False
+        self._warns_at: float | None = None
+        self._isolated(self._go_to, position)
         self._pulled = self._first = position.batches
         # Our samplers have small states, and need the latest one to resume on other ranks.
-        has_state = keeps_state(self._source) or keeps_state(self._iterator)
-        self._save_every = save_every if has_state and not is_stock(sampler) else 1
+        self._save_every = save_every if self.has_state and not is_stock(sampler) else 1
 
-    def pull(self) -> tuple[Any, Mark] | None:
+    def pull(self) -> tuple[Any, SamplerPlace] | None:
         """The next batch's indices, or None after the last."""
-        if self._ahead is _END:
+        if self._ahead is END:
             return None
         self._is_busy = True
-        with nullcontext() if self._draws_once else self._isolated():
-            indices = self._read() if self._ahead is _UNREAD else self._ahead
-            self._ahead, mark = _END if indices is _END else _UNREAD, Mark()
-            if indices is not _END:
-                self._pulled += 1
-                if (every := self._save_every) is not None:
-                    mark = self._look_ahead(saves=every > 0 and self._pulled % every == 0)
+        indices, place = self._pull() if self._draws_once else self._isolated(self._pull)
         self._is_busy = False
         if isinstance(indices, Exception):
             raise indices
-        return None if indices is _END else (indices, mark)
+        return None if indices is END else (indices, place)
 
     def complete(self, position: Position) -> Position:
         """Bring the sampler's side of a position in this pass up to date."""
         is_there = position.batches == self._pulled > self._first
-        is_at_rest = not self._is_busy and (self._ahead is _END or self._ahead is _UNREAD)
+        is_at_rest = not self._is_busy and (self._ahead is END or self._ahead is _UNREAD)
         if self._save_every is None and is_there and is_at_rest:
             self._is_busy = True
-            with self._isolated():
-                mark = Mark(self._save(), True) if self._ahead is _END else self._look_ahead(True)
+            saved, is_last = self._isolated(self._look_ahead, True)
             self._is_busy = False
-            position = position._replace(sampler=mark.saved, finished=mark.is_last, history=None)
-        return position._replace(sampler_reads=self._reads)
+            self._first = self._pulled if is_last else self._first  # Another pass may move it on.
+            position = position._replace(sampler=saved, finished=is_last, history=None)
+        return position._replace(sampler_reads=self.reads)
 
-    def _look_ahead(self, saves: bool) -> Mark:
-        saved = self._save() if saves else None
-        self._ahead = self._read()
-        return Mark(self._save(), is_last=True) if self._ahead is _END else Mark(saved)
+    def _go_to(self, position: Position) -> None:
+        self._warns_at = time.monotonic() + SLOW_SECONDS if position.restored else None
+        saved = position.sampler if position.restored else None
+        if position.restored and not saved:
+            for epoch, reads in position.history or ():
+                self.reset(epoch)
+                for _ in range(reads):
+                    self.read()
+        self.reset(position.epoch, saved)
+        is_replayed = self.reads < position.batches
+        try:
+            self.replay(position.batches, position.checksum)
+        except RuntimeError:
+            if not (position.is_skipped and self._last is END):  # Skipping may pass the end.
+                raise
+            position = position._replace(finished=True)
+        if position.finished and is_replayed:
+            self.read()  # for whatever the sampler does on running out
+        self._warns_at = None
+        # A sampler that has run out may have rewound itself, so it is not read again.
+        self._ahead = END if position.finished else self.read()
 
-    def _save(self) -> SavedState | None:
-        return SavedState.take(self._source, self._iterator, self._pulled)
+    def _pull(self) -> tuple[Any, SamplerPlace]:
+        indices = self.read() if self._ahead is _UNREAD else self._ahead
+        self._ahead = END if indices is END else _UNREAD
+        self._pulled += indices is not END
+        if indices is END or (every := self._save_every) is None:
+            return indices, SamplerPlace()
+        return indices, self._look_ahead(saves=every > 0 and self._pulled % every == 0)
 
-    @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        """Keeps the sampler's draws apart from the program's."""
-        with generators_kept(list(self._generators)), own_calls():
+    def _look_ahead(self, saves: bool) -> SamplerPlace:
+        saved = self.state() if saves and self._ahead is not END else None
+        if self._ahead is not END:
+            self._ahead = self.read()
+        if self._ahead is not END:
+            return SamplerPlace(saved)
+        return SamplerPlace(SavedState.take(self.holder, self.iterator, self._pulled), True)
+
+    def _isolated(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call it with the sampler's draws kept apart from the program's."""
+        with generators_kept(list(self._generators)):
             for generator, state in self._generator_states.items():
                 generator.set_state(state)
-            yield
+            result = as_own_call(function, *arguments)
             self._generator_states = {each: each.get_state() for each in self._generators}
-
-    def _open(self, epoch: int, saved: SavedState | None = None) -> None:
-        """A state from an earlier epoch is loaded before `set_epoch`, and one from this after."""
-        self._epoch, self._reads = epoch, saved.batches if saved else 0
-        is_from_earlier = self._may_be_spent = saved is not None and not saved.batches
-
-        def iterate() -> object:
-            if is_from_earlier:
-                self._set_epoch()
-            return iter(_with_own_generator(self._source, keys.sampler(self._seed, epoch, 0)))
-
-        if not is_from_earlier:
-            self._set_epoch()
-        self._iterator = self._batches = restore(self._source, saved and saved.thaw(), iterate)
-        if isinstance(self._sampler, data.BatchSampler) and self._source is not self._sampler:
-            # The batches are formed here, since the state may be in the source's iterator.
-            size, drop_last = self._sampler.batch_size, self._sampler.drop_last
-            self._batches = iter(data.BatchSampler(_rest_of(self._iterator), size, drop_last))
+        return result
 
     def _set_epoch(self) -> None:
         self._seed_for("start")
-        for link in self._links:
+        for link in chain(self._sampler):
             if hasattr(link, "set_epoch"):
-                link.set_epoch(self._epoch)
+                link.set_epoch(self.epoch)
+
+    def _open(self) -> Any:
+        sampler = self._sampler
+        iterator = self._batches = iter(self._with_own_generator())
+        if isinstance(sampler, data.BatchSampler) and sampler is not self.holder:
+            # The batches are formed here, since the state may be in the holder's iterator.
+            indices = _rest_of(iterator)
+            self._batches = iter(data.BatchSampler(indices, sampler.batch_size, sampler.drop_last))
+        return iterator
+
+    def _read(self, number: int) -> Any:
+        if not (self._draws_once and number):
+            self._seed_for(number)
+        if self._warns_at and time.monotonic() > self._warns_at:
+            self._warns_at = None
+            warnings.warn(
+                f"Resuming replays {type(self.holder).__name__} to its position, which is slow. "
+                "Give it state_dict and load_state_dict, or use headrace.samplers.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        try:
+            indices = next(self._batches, END)
+        except Exception as error:  # It is raised when its batch is pulled.
+            self._last = None
+            return error
+        self._last = indices[:] if type(indices) is list else indices
+        return self._last
+
+    def _is_at(self, expected: int | None) -> bool:
+        return expected in (None, checksum(self._last))
 
     def _seed_for(self, moment: int | str) -> None:
-        key = keys.sampler(self._seed, self._epoch, moment)
+        key = keys.sampler(self._seed, self.epoch, moment)
         seed_generators(key)
-        if moment != "start" and (keeps_state(self._source) or keeps_state(self._iterator)):
+        if moment != "start" and self.has_state:
             return  # its state may hold its generator's, which a new seed would undo
         for generator, own_seed in self._generators.items():
             generator.manual_seed(derive(keys.sampler_generator(key, own_seed)))
 
-    def _read(self) -> Any:
-        """The next indices, `_END`, or the sampler's error, which is raised when it is pulled."""
-        if not (self._draws_once and self._reads):
-            self._seed_for(self._reads)
-        self._reads += 1
-        try:
-            indices = next(self._batches, _END)
-        except Exception as error:
-            return error
-        if indices is _END and self._may_be_spent:  # that was the rest of the earlier epoch
-            self._open(self._epoch)
-            return self._read()
-        self._may_be_spent = False
-        return indices[:] if type(indices) is list else indices
+    def _with_own_generator(self) -> Any:
+        """Torch's random samplers would use the global generator, which other threads draw from.
 
-    def _resume(self, position: Position) -> None:
-        if position.sampler is None:
-            for epoch, reads in position.history or ():
-                self._open(epoch)
-                self._replay(reads)
-        self._open(position.epoch, position.sampler)
-        if self._reads == position.batches and position.sampler:
-            return
-        reached = self._replay(position.batches)
-        if position.finished:
-            self._read()  # for whatever the sampler does on running out
-        if reached is _END or position.checksum not in (None, checksum(reached)):
-            raise RuntimeError(
-                f"cannot resume: replayed to batch {position.batches} of epoch {position.epoch}, "
-                f"{type(self._source).__name__} gives other indices than when the state was saved. "
-                "Use the sampler that the state was saved with, newly made; or give it state_dict "
-                "and load_state_dict."
-            )
-
-    def _replay(self, reads: int) -> Any:
-        """Read on until the sampler has been read so often. Returns the last indices."""
-        indices = None
-        for _ in range(self._reads, reads):
-            indices = self._read()
-            if self._replay_began and time.monotonic() - self._replay_began > SLOW_SECONDS:
-                self._replay_began = None
-                warnings.warn(
-                    f"Resuming replays {type(self._source).__name__} to its position, which is "
-                    "slow. Give it state_dict and load_state_dict, or use headrace.samplers.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-        return indices
-
-
-def _with_own_generator(sampler: Any, key: Key) -> Any:
-    """Torch's random samplers would use the global generator, which other threads draw from too.
-
-    This copy gives the order that they give when that generator is seeded with `key`.
-    """
-    if type(sampler) not in _RANDOM or sampler.generator is not None:
-        return sampler
-    own = copy.copy(sampler)
-    device = getattr(sampler, "weights", torch.empty(0)).device
-    own.generator = torch.Generator(device).manual_seed(derive(key))
-    if type(sampler) is data.RandomSampler:  # It would take only a seed from the global one.
-        own.generator.manual_seed(draw(own.generator))
-    return own
+        This copy gives the order that they give when that generator is seeded for the first read.
+        """
+        if type(sampler := self.holder) not in _RANDOM or sampler.generator is not None:
+            return sampler
+        own = copy.copy(sampler)
+        own.generator = torch.Generator(getattr(sampler, "weights", torch.empty(0)).device)
+        own.generator.manual_seed(derive(keys.sampler(self._seed, self.epoch, 0)))
+        if type(sampler) is data.RandomSampler:  # It would take only a seed from the global one.
+            own.generator.manual_seed(draw(own.generator))
+        return own
 
 
 def _rest_of(iterator: Iterator[Any]) -> Iterator[Any]:
     """`iter()` on the iterator itself may rewind a sampler that is its own iterator."""
-    while (index := next(iterator, _END)) is not _END:
+    while (index := next(iterator, END)) is not END:
         yield index

@@ -7,29 +7,37 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 from torch.utils.data.dataloader import DataLoader
 
 from headrace._core import torch_private
 from headrace._core.messages import Progress
-from headrace._core.seeds import rank_and_world
 from headrace._core.snapshots import SavedState, keeps_state
 from headrace._resume.positions import Position
-from headrace._resume.sampling import is_stock, source_of
-from headrace._resume.tracker import PositionTracker
+from headrace._resume.ranks import ranks_of, recorded_ranks
+from headrace._resume.run import Run
+from headrace._resume.sampling import SamplerPass, is_stock, source_of
+from headrace.samplers._ranks import find_ranks
 
-# Version 3 has the keys of version 2. They differ in the draws of a loader with `decode`: up to
-# version 2, each sample had a seed of its own. A run that was begun so goes on so, and stays at 2.
+# A run that was begun under version 1 or 2 keeps those draws, and goes on writing version 2.
 VERSION = 3
+_PART = "headrace rank"
 
 
-def save(position: Position, loader: DataLoader[Any], tracker: PositionTracker) -> dict[str, Any]:
-    # `torch.distributed.checkpoint` loads exactly the keys that a fresh state has, and looks inside
-    # dicts and lists. So every version has the same keys, and whatever varies is inside a tuple.
-    rank, world_size = rank_and_world()
-    return {
-        "version": 2 if tracker.seeds_samples else VERSION,
-        "seed": tracker.seed_from(loader.generator),
+def save(loader: DataLoader[Any], run: Run) -> dict[str, Any]:
+    # `torch.distributed.checkpoint` loads the keys that a fresh state has, and looks inside dicts
+    # and lists. So every version has these keys, and whatever varies is inside a tuple.
+    position = run.current()
+    has_read = position.batches and not position.restored
+    if has_read and keeps_state(loader.dataset) and not position.workers:
+        raise RuntimeError(
+            f"the state of {type(loader.dataset).__name__} cannot be saved, since it loads "
+            "several batches at once: use worker processes, without item_concurrency or async"
+        )
+    rank, world_size = recorded_ranks(run, torch_private.index_sampler(loader))
+    state = {
+        "version": 2 if run.is_old else VERSION,
+        "seed": run.seed_from(loader.generator),
         **_settings(loader),
         "rank": rank,
         "world_size": world_size,
@@ -40,17 +48,42 @@ def save(position: Position, loader: DataLoader[Any], tracker: PositionTracker) 
         "sampler": _written(position.sampler),
         "history": position.history,
         "checksum": position.checksum,
-        "streams": tuple((*worker[:3], _written(worker.saved)) for worker in position.workers),
+        "streams": tuple(
+            (*worker[:3], _written(worker.saved), *(() if run.is_old else [worker.checksum]))
+            for worker in position.workers
+        ),
         "turn": position.turn,
     }
+    # Where all processes save under one name, any of them may supply each of the keys above.
+    process, processes = find_ranks()
+    part = _PART, state, run.seed_order is not None
+    return {**state, f"rank_{process}": part} if processes > 1 else state
 
 
-def load(state: Any, loader: DataLoader[Any], seed: int | None) -> Position:
+def is_rank_part(value: object) -> bool:
+    return type(value) in (tuple, list) and len(value) == 3 and str(value[0]) == _PART  # type: ignore[arg-type, index]
+
+
+def own_part(state: Any) -> Any:
+    """This process's own state if it is there, and otherwise whichever the common keys hold."""
+    process, processes = find_ranks()
+    if not isinstance(state, Mapping) or processes == 1:
+        return state
+    part: Any = state.get(f"rank_{process}")
+    if is_rank_part(part):
+        return {**part[1], "is_swapped": part[2]}
+    return {**state, "is_mixed": True} if state else state
+
+
+def load(state: Any, loader: DataLoader[Any], run: Run) -> Position:
     """Raises `ValueError`, and changes nothing, if the state is damaged or does not fit."""
     _check_form(state)
+    is_old = state["version"] < VERSION
     if state["version"] == 1:
         state = _from_version_1(state, loader)
-    history = state["history"]
+    sampler, history = torch_private.index_sampler(loader), state["history"]
+    rank, world_size = find_ranks() if is_old else ranks_of(run, sampler)
+    is_own = (state["rank"], state["world_size"]) == (rank, world_size) and "is_mixed" not in state
     position = Position(
         epoch=state["epoch"],
         batches=state["batches"],
@@ -58,17 +91,32 @@ def load(state: Any, loader: DataLoader[Any], seed: int | None) -> Position:
         finished=state["finished"],
         sampler=_read(state["sampler"]),
         history=None if history is None else tuple((epoch, reads) for epoch, reads in history),
-        workers=tuple(Progress(*row[:3])._replace(saved=_read(row[3])) for row in state["streams"]),
+        loaded_checksum=state["checksum"] if is_own else None,
+        workers=tuple(
+            Progress(*row[:3], _read(row[3]), *(row[4:] if is_own else ()))  # type: ignore[call-arg]
+            for row in state["streams"]
+        ),
         turn=state["turn"],
         restored=True,
         sampler_reads=state["batches"] + state["finished"],
     )
-    if seed is not None:
-        _require_equal("seed", state["seed"], seed)
-    _check_fit(state, position, loader)
-    if (state["rank"], state["world_size"]) == rank_and_world():
-        return position._replace(loaded_checksum=state["checksum"])
-    return _on_another_rank(state, position, loader)
+    if run.given_seed is not None:
+        _require_equal("seed", state["seed"], run.given_seed)
+    _check_fit(state, position, loader, world_size)
+    if not (is_old or run.seed_order or state.get("is_swapped")):
+        _check_order(position, sampler, state["seed"])
+    if state["rank"] == rank or not any(worker.saved for worker in position.workers):
+        return position
+    # A dataset's own state is of no use on another rank. Lightning used to keep only rank 0's.
+    if not is_old or isinstance(loader.dataset, IterableDataset):
+        _require_equal("rank", state["rank"], rank)
+    warnings.warn(
+        f"Rank {rank} resumes from a state of rank {state['rank']}. It gets the right indices, but "
+        f"its {type(loader.dataset).__name__} starts without a state.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return position._replace(workers=())
 
 
 def _written(saved: SavedState | None) -> tuple[Any, ...] | None:
@@ -107,32 +155,43 @@ def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
     }
 
 
-def _check_fit(state: Mapping[str, Any], position: Position, loader: DataLoader[Any]) -> None:
+def _check_fit(
+    state: Mapping[str, Any], position: Position, loader: DataLoader[Any], world_size: int
+) -> None:
     # A count of batches means nothing with another batch size or another number of ranks.
     # The sampler's own state holds its place without one.
     needs_count = position.sampler is None or position.sampler.batches != position.batches
     for name, ours in _settings(loader).items():
         if name != "batch_size" or (needs_count and (position.batches or position.history)):
             _require_equal(name, state[name], ours)
-    _, world_size = rank_and_world()
     if needs_count and position.is_midway:
         _require_equal("world_size", state["world_size"], world_size)
     if not isinstance(loader.dataset, IterableDataset):
         _check_sampler(position, loader, state["world_size"] == world_size)
-    elif position.is_midway:
+        return
+    if position.is_midway:
         _require_equal("streams", len(position.workers), max(1, loader.num_workers))
+    if type(dataset := loader.dataset).__module__.startswith("headrace."):
+        for worker in position.workers:  # Our streams can be tried out on a copy.
+            if worker.saved:
+                copy.copy(dataset).load_state_dict(worker.saved.thaw()[0])  # type: ignore[attr-defined]
 
 
 def _check_sampler(position: Position, loader: DataLoader[Any], is_same_world: bool) -> None:
-    sampler = torch_private.index_sampler(loader)
+    sampler: Any = torch_private.index_sampler(loader)
     source = source_of(sampler)
     if position.sampler is None:
         with suppress(TypeError, NotImplementedError):  # it has no length
             # A sampler of the user's own may change its length from one epoch to the next.
-            if is_same_world and is_stock(sampler) and position.batches > len(loader):
+            if (
+                is_same_world
+                and is_stock(sampler)
+                and not position.finished
+                and position.batches > (count := len(sampler))
+            ):  # type: ignore[arg-type]
                 raise ValueError(
                     f"the state does not fit: it is {position.batches} batches into an epoch, "
-                    f"and the loader's epoch has {len(loader)}"
+                    f"and the loader's epoch has {count}"
                 )
     elif (saved := position.sampler.thaw()[0]) is not None:
         if not keeps_state(source):
@@ -144,22 +203,21 @@ def _check_sampler(position: Position, loader: DataLoader[Any], is_same_world: b
             copy.copy(source).load_state_dict(saved)
 
 
-def _on_another_rank(
-    state: Mapping[str, Any], position: Position, loader: DataLoader[Any]
-) -> Position:
-    """A dataset's own state is of no use on another rank."""
-    rank, _ = rank_and_world()
-    if state["rank"] == rank or not any(worker.saved for worker in position.workers):
-        return position
-    if isinstance(loader.dataset, IterableDataset):
-        _require_equal("rank", state["rank"], rank)
-    warnings.warn(
-        f"Rank {rank} resumes from a state of rank {state['rank']}. It gets the right indices, but "
-        f"its {type(loader.dataset).__name__} starts without a state: save a state on each rank.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-    return position._replace(workers=())
+def _check_order(position: Position, sampler: Any, seed: int) -> None:
+    """Torch's samplers have no state to compare, and a copy of one can be replayed at no risk."""
+    if position.sampler or position.checksum is None or not is_stock(sampler):
+        return
+    trial = copy.copy(sampler)
+    if type(trial) is BatchSampler:
+        trial.sampler = copy.copy(trial.sampler)
+    try:
+        SamplerPass(trial, seed, position, None)
+    except RuntimeError:
+        raise ValueError(
+            f"the state does not fit: {type(source_of(sampler)).__name__} gives other indices in "
+            f"batch {position.batches} of epoch {position.epoch} than when it was saved. Use the "
+            "same sampler, and load the state after any framework has prepared the loader."
+        ) from None
 
 
 def _require_equal(name: str, saved: object, ours: object) -> None:
@@ -205,13 +263,14 @@ def _fields(version: int) -> dict[str, tuple[Check, str]]:
     counts = "seed", "rank", "world_size", "epoch", "batches", "errors", "turn"
     optional_counts = "dataset_length", "batch_size", "stream_workers", "checksum"
     saved = _optional(_row(_anything, _anything, *([] if version == 1 else [_count, _count])))
+    checksum = [_optional(_count)] if version >= 3 else []
     return {
         **dict.fromkeys(counts, (_count, "a count")),
         **dict.fromkeys(optional_counts, (_optional(_count), "a count or None")),
         **dict.fromkeys(("drop_last", "finished"), (_flag, "True or False")),
         "sampler": (saved, "a row of states or None"),
         "history": (_optional(_rows(_row(_count, _count))), "pairs of counts or None"),
-        "streams": (_rows(_row(_count, _count, _flag, saved)), "a row for each worker"),
+        "streams": (_rows(_row(_count, _count, _flag, saved, *checksum)), "a row for each worker"),
     }
 
 

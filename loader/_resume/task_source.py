@@ -1,8 +1,8 @@
-"""Feeds the engine from a position, and moves the position on as batches are delivered."""
+"""Feeds the engine from a run's position, and moves the position on as batches are delivered."""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,47 +12,37 @@ from torch.utils.data.dataloader import DataLoader
 
 from headrace._core import keys, torch_private
 from headrace._core.messages import Begin, Progress, Startup, StreamQuirks, Task
-from headrace._core.seeds import Key, derive, rank_and_world, seeded
+from headrace._core.seeds import Key, derive, seeded
 from headrace._core.snapshots import SavedState, keeps_state
 from headrace._fetch.config import WorkerConfig
 from headrace._fetch.datasets import enter_epoch, is_async, with_set_epoch
+from headrace._pipeline.auto import AutoCount
 from headrace._pipeline.pitfalls import Pitfalls
 from headrace._pipeline.plan import LoaderPlan
 from headrace._resume.positions import Position
+from headrace._resume.ranks import recorded_ranks
+from headrace._resume.run import Bookmark, Run
 from headrace._resume.sampling import SamplerPass, is_stock, may_carry, source_of
-from headrace._resume.tracker import PositionTracker
 from headrace._workers.schedule import FirstFree, Rotation, Schedule, Ticket
 
 
-def pins_batches(config: WorkerConfig) -> bool:
-    """Whether it matters which worker makes a batch, since each has a dataset of its own making."""
-    has_own_copy = keeps_state(config.dataset) or config.worker_init_fn is not None
-    return config.streaming or (has_own_copy and not _overlaps(config))
-
-
-def _overlaps(config: WorkerConfig) -> bool:
+def overlaps(config: WorkerConfig) -> bool:
     """Whether one copy of a map-style dataset may be loading two batches at once."""
     has_lanes = config.concurrency > 1 or is_async(config.dataset)
-    return config.num_workers > 0 and (has_lanes or (config.threaded and config.num_workers > 1))
-
-
-def _has_place(progress: Progress) -> bool:
-    """Whether it holds a state from the middle of a pass."""
-    return not progress.ended and progress.saved is not None and progress.saved.batches > 0
+    has_threads = has_lanes or (config.threaded and config.num_workers > 1)
+    return config.num_workers > 0 and has_threads and not config.streaming
 
 
 class SavedPosition:
-    """The task source of a `StatefulDataLoader`."""
+    """The task source of a `StatefulDataLoader`. It reads for the run's latest pass."""
 
     can_retry = True
 
-    def __init__(
-        self, tracker: PositionTracker, quirks: StreamQuirks | None, pitfalls: Pitfalls
-    ) -> None:
+    def __init__(self, run: Run, quirks: StreamQuirks | None, pitfalls: Pitfalls) -> None:
         self._pitfalls = pitfalls
-        self._tracker = tracker
+        self._run = run
         self._quirks = quirks
-        self._bookmark = tracker.bookmark
+        self._bookmark = run.reading
 
     @property
     def errors(self) -> int:
@@ -63,59 +53,61 @@ class SavedPosition:
         self._bookmark.position = self._bookmark.position._replace(errors=count)
 
     def open(self, loader: DataLoader[Any], config: WorkerConfig) -> Startup:
-        self._config = config
-        self._seed = self._tracker.seed_from(loader.generator)
-        self._rank, world_size = rank_and_world()
+        self._config, run = config, self._run
+        self._seed = run.seed_from(loader.generator)
+        rank, count = recorded_ranks(run, torch_private.index_sampler(loader))
+        self._rank = 0 if run.shares_draws and not run.is_old else rank
         self._has_begun = False
         self._flaw = self._quirks.state_flaw(config.dataset) if self._quirks else None
-        self._saves_dataset = keeps_state(config.dataset)
-        if self._saves_dataset and not config.streaming and _overlaps(config):
-            self._saves_dataset = False
-            warnings.warn(
-                f"The state of {type(config.dataset).__name__} is not saved, since it loads "
-                "several batches at once. To resume it, use worker processes without "
-                "item_concurrency.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._saves_dataset = keeps_state(config.dataset) and not overlaps(config)
+        self._is_in_process = config.threaded or not config.num_workers
         seed = derive(keys.workers(self._seed, self._rank))
-        setup = self._quirks.set_up_worker if self._quirks else None
-        return Startup(seed, None, self._rank, world_size, setup)
+        return Startup(seed, None, rank, count, self._quirks and self._quirks.set_up_worker)
 
     def schedule(self, loader: DataLoader[Any], plan: LoaderPlan) -> Schedule:
-        if pins_batches(plan.config):
+        """Each process has its own dataset, with any generator in it. So they take fixed turns."""
+        count, config = loader.num_workers, plan.config
+        is_scaled = isinstance(count, AutoCount) and not count.is_final
+        if config.streaming or not (is_scaled or config.threaded):
             return Rotation()
         # With `item_concurrency`, a worker needs enough batches in hand to keep every lane busy.
-        return FirstFree(1 + math.ceil((plan.config.concurrency - 1) / (loader.batch_size or 1)))
+        return FirstFree(1 + math.ceil((config.concurrency - 1) / (loader.batch_size or 1)))
 
     def needs_new_workers(self) -> bool:
-        """Whether a worker's dataset is out of date, in a way that no message can put right."""
-        tracker = self._tracker
-        if tracker.has_told_dataset and tracker.dataset_epoch is None:
+        run = self._run
+        if run.has_told_dataset and run.dataset_epoch is None:
             return True
-        return self._saves_dataset and not all(worker.saved for worker in tracker.position.workers)
+        # Only a new worker can go back to before its first state.
+        start = run.reading.position
+        workers = (start.workers or [Progress()]) if start.restored else run.before.position.workers
+        return self._saves_dataset and not all(worker.saved for worker in workers)
 
-    def is_renamed(self) -> bool:
-        """Whether the sampler has been given another epoch since this pass began."""
-        tracker, position = self._tracker, self._bookmark.position
-        if tracker.bookmark is not self._bookmark or not tracker.renames_unread:
-            return False
-        if tracker.named_epoch == position.epoch:
-            tracker.named_epoch = None
-        return tracker.named_epoch is not None
+    def take_up(self, bookmark: Bookmark) -> bool:
+        """Go back to a pass that another has interrupted. Returns whether it must begin again."""
+        run, dataset = self._run, self._config.dataset
+        is_displaced = run.reading is not bookmark
+        is_raced = self._config.threaded and bool(with_set_epoch(dataset))
+        restarts = is_raced or (is_displaced and self._shares_its_place)
+        is_moved = run.has_lost_epoch or run.reading.position.epoch != bookmark.position.epoch
+        run.take_up(bookmark, restarts=restarts)
+        if restarts:
+            bookmark.position = bookmark.position._replace(restored=True)
+        if is_moved and not run.has_told_dataset:
+            enter_epoch(dataset, bookmark.position.epoch)
+        return restarts
 
     def begin(self, loader: DataLoader[Any]) -> tuple[list[Begin], int]:
-        config, tracker = self._config, self._tracker
+        config, run = self._config, self._run
         sampler = torch_private.index_sampler(loader)
         self._pitfalls.begin(loader)
-        if tracker.given_seed is not None:
-            self._pitfalls.check_ranks(loader)
-        position = self._with_workers(loader, tracker.upcoming())
+        if run.seed_order:
+            run.seed_order(run, sampler)
+        self._note_sharing(loader, sampler)
+        bookmark = run.reading
+        position = self._with_workers(loader, bookmark.position)
         self._pulled = position.batches
         key = keys.epoch(self._seed, position.epoch, self._rank)
-        first = Begin(
-            key, seeded=True, seeds_samples=tracker.seeds_samples, worker_seed=derive(key)
-        )
+        first = Begin(key, seeded=True, seeds_samples=run.is_old, worker_seed=derive(key))
         begins = [first._replace(key=each) for each in config.worker_keys(key)]
         self._pass: SamplerPass | None = None
         if config.streaming:
@@ -125,13 +117,10 @@ class SavedPosition:
             begins = self._begin_indexed(begins, position, key)
             if position.history is None and may_carry(sampler):
                 position = position._replace(history=())
-            self._rewind_sampler(source_of(sampler), position)
-            save_every = tracker.save_every if config.num_workers else None
-            self._pass = SamplerPass(sampler, self._seed, position, save_every)
-        self._bookmark = tracker.start(position, self._pass)
-        self._has_begun = True
-        # A pass with nothing left loads the dataset's state, but does not run the dataset.
-        tracker.goes_back = position.finished
+            self._pass = self._open_sampler(sampler, position)
+        bookmark.position, bookmark.sampler_pass = position, self._pass
+        self._bookmark, self._has_begun = bookmark, True
+        self._is_read_ahead = run.reads_ahead or bookmark.held is not None
         return begins, position.turn if config.streaming else position.batches % len(begins)
 
     def pull(self) -> Ticket | None:
@@ -142,7 +131,7 @@ class SavedPosition:
         return Ticket(Task(self._pulled - 1, pulled[0]), pulled[1])
 
     def advance(self, ticket: Ticket) -> None:
-        position, result, mark = self._bookmark.position, ticket.result, ticket.mark
+        position, result, place = self._bookmark.position, ticket.result, ticket.place
         assert result is not None
         if self._pitfalls.compares_workers:
             self._pitfalls.compare(ticket.worker, result)
@@ -152,85 +141,102 @@ class SavedPosition:
             progress = progress._replace(ended=progress.ended or result.ended)
             workers = (*workers[: ticket.worker], progress, *workers[ticket.worker + 1 :])
         changes: dict[str, Any]
-        if mark is None:
+        if place is None:
             is_over = all(worker.ended for worker in workers)
             changes = {"finished": is_over, "turn": (ticket.worker + 1) % len(workers)}
         else:
-            changes = {"finished": mark.is_last, "indices": ticket.task.indices}
-            if mark.saved:
-                changes |= {"sampler": mark.saved, "history": None}
+            changes = {"finished": place.is_last, "indices": ticket.task.indices}
+            if place.saved:
+                changes |= {"sampler": place.saved, "history": None}
+        batches = position.batches + (not result.ended)
         # This is one assignment, because a signal handler may ask for the state at any moment.
         self._bookmark.position = position._replace(
-            batches=position.batches + (not result.ended),
-            workers=workers,
-            started=True,
-            restored=False,
-            **changes,
+            batches=batches, workers=workers, restored=False, is_skipped=False, **changes
         )
 
     def bookmark(self) -> Callable[[], None]:
         return partial(setattr, self._bookmark, "position", self._bookmark.position)
 
     def end(self) -> None:
-        position = self._bookmark.position
-        self._bookmark.position = position._replace(finished=True, started=True, restored=False)
+        """A pass that gave nothing stays `restored`: it has loaded states, and has not run."""
+        bookmark = self._bookmark
+        bookmark.position, bookmark.held = bookmark.position._replace(finished=True), None
+        if not self._is_read_ahead:
+            self._run.confirm(bookmark)
+            bookmark.reader = None
+
+    def _note_sharing(self, loader: DataLoader[Any], sampler: Any) -> None:
+        """Find out whether two passes move each other. If so, cut the earlier one's ties."""
+        dataset, before = self._config.dataset, self._run.before
+        has_cursor = keeps_state(dataset) or isinstance(dataset, Iterator)
+        # A sampler that may carry a generator cannot be read again.
+        follows_epoch = not (is_stock(sampler) or may_carry(sampler))
+        self._shares_its_place = (
+            (loader.persistent_workers and self._config.num_workers > 0)
+            or (self._is_in_process and has_cursor)
+            or keeps_state(source_of(sampler))
+            or (follows_epoch and not self._config.streaming)
+        )
+        if self._shares_its_place:
+            before.position, before.sampler_pass = before.position.detached(), None
 
     def _with_workers(self, loader: DataLoader[Any], position: Position) -> Position:
         """Gives the position an entry for each worker whose progress is followed."""
         config, workers = self._config, position.workers
         count = max(1, config.num_workers) if config.streaming or self._saves_dataset else 0
         # A new worker process starts from the trainer's copy of the dataset, and carries nothing.
-        carries = loader.persistent_workers or config.threaded or not config.num_workers
+        carries = loader.persistent_workers or self._is_in_process
         if len(workers) != count or not (carries or position.batches or position.finished):
             workers = (Progress(),) * count
-        if self._flaw:  # Release 0.1.0 saved such a state from inside the user's own class.
+        if self._flaw:  # States of version 1 may hold such a state, from inside a user's own class.
             workers = tuple(w._replace(saved=None) if _has_place(w) else w for w in workers)
         return position._replace(workers=workers)
 
+    def _first_state(self, name: str, holder: object) -> SavedState | None:
+        """Its state before it was first read in this process. None if that is where it stands."""
+        states = self._run.first_states
+        if name in states or not keeps_state(holder):
+            return states.get(name)
+        with suppress(Exception):  # Some have a state only once they are opened.
+            states[name] = SavedState.take(holder, None, 0)
+        states.setdefault(name, None)
+        return None
+
     def _pick_up(self, position: Position) -> list[Progress]:
         """Where each worker starts."""
-        config, tracker = self._config, self._tracker
-        if config.num_workers and not config.threaded:
+        if not self._is_in_process:
             return list(position.workers)
         # The program's own copy of the dataset is read, and stays where that leaves it.
-        (start,), has_state = position.workers, keeps_state(config.dataset)
-        first = tracker.first_state if has_state else None
-        if has_state and not tracker.has_read_dataset:
-            with suppress(Exception):  # Some streams have a state only once they are opened.
-                tracker.first_state = SavedState.take(config.dataset, None, 0)
-            tracker.has_read_dataset = True
-        if tracker.goes_back or position.restored:
+        (start,), first = position.workers, self._first_state("dataset", self._config.dataset)
+        if position.restored:
             return [start._replace(saved=start.saved or first)]
-        return [start if config.threaded else Progress()]
+        return [start if self._config.threaded else Progress()]
 
-    def _rewind_sampler(self, sampler: Any, position: Position) -> None:
-        """A loaded position that holds no state of the sampler counts from the sampler's first."""
-        tracker = self._tracker
-        if is_stock(sampler) or not keeps_state(sampler):
-            return
-        goes_back = position.sampler is None and (tracker.goes_back or tracker.position.restored)
-        if not tracker.has_read_sampler:
-            with suppress(Exception):  # Some samplers have a state only once they are opened.
-                tracker.first_sampler_state = SavedState.take(sampler, None, 0)
-            tracker.has_read_sampler = True
-        elif goes_back and tracker.first_sampler_state:
-            sampler.load_state_dict(tracker.first_sampler_state.thaw()[0])
+    def _open_sampler(self, sampler: Any, position: Position) -> SamplerPass:
+        source = source_of(sampler)
+        first = None if is_stock(source) else self._first_state("sampler", source)
+        if first and position.restored and position.sampler is None:
+            source.load_state_dict(first.thaw()[0])
+        if self._run.before.position.started:  # The sampler has been through its history.
+            position = position._replace(history=None)
+        save_every = self._run.save_every if self._config.num_workers else None
+        return SamplerPass(sampler, self._seed, position, save_every)
 
     def _begin_indexed(self, begins: list[Begin], position: Position, key: Key) -> list[Begin]:
-        config, tracker = self._config, self._tracker
+        config, run = self._config, self._run
         starts = self._pick_up(position) if position.workers else [None] * len(begins)
-        epoch = tracker.dataset_epoch
+        epoch = run.dataset_epoch
         # In a new loader's first pass, the dataset keeps whatever epoch it was given before.
-        is_free = not (tracker.is_new or tracker.has_told_dataset)
-        is_ours = is_free and bool(with_set_epoch(config.dataset))
+        is_first = not (position.epoch or position.batches or run.reading.name)
+        is_ours = not (is_first or run.has_told_dataset) and bool(with_set_epoch(config.dataset))
         if is_ours:
             epoch = position.epoch
             with seeded(key):  # The sampler may depend on the trainer's copy of the dataset.
-                enter_epoch(config.dataset, epoch, None)
-        is_copy_stale = (is_ours or self._has_begun) and config.num_workers and not config.threaded
+                enter_epoch(config.dataset, epoch)
+        is_copy_stale = (is_ours or self._has_begun) and not self._is_in_process
         # After a whole pass nothing was read ahead, and loading would undo the program's changes.
-        is_whole = tracker.position.finished and not (tracker.goes_back or position.restored)
-        goes_on = is_whole and (self._has_begun or config.threaded)
+        has_read_it = config.threaded or (self._has_begun and self._bookmark is run.before)
+        goes_on = has_read_it and run.before.position.finished and not position.restored
         return [
             begin._replace(
                 epoch=epoch, has_epoch=not is_copy_stale, progress=start, has_state=goes_on
@@ -246,7 +252,7 @@ class SavedPosition:
                 advice = self._flaw or "Its own state had not been taken in this epoch."
             warnings.warn(
                 f"Resuming reads {replayed} samples of {type(dataset).__name__} again, "
-                f"which may be slow, and is exact only if they come in the same order. {advice}",
+                f"which may be slow. {advice}",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -259,8 +265,13 @@ class SavedPosition:
                 pipe_seed=pipe_seed,
                 epoch=None if start.ended else position.epoch,
                 progress=start,
-                save_every=self._tracker.save_every,
+                save_every=self._run.save_every,
                 quirks=self._quirks,
             )
             for begin, start in zip(begins, self._pick_up(position), strict=True)
         ]
+
+
+def _has_place(progress: Progress) -> bool:
+    """Whether it holds a state from the middle of a pass."""
+    return not progress.ended and progress.saved is not None and progress.saved.batches > 0

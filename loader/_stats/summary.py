@@ -48,9 +48,6 @@ class Stats:
     cache_hit_rate: float | None = None
     cache_bytes: int | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"places": {}} | state)  # A pickle of release 0.1.0 has none.
-
     def __str__(self) -> str:
         lines = [
             f"{self.samples_per_second:,.0f} samples/s over {self.batches:,} batches in "

@@ -28,9 +28,6 @@ _SHORT_PICKLE_BYTES = 4096
 # A tensor is copied out of a buffer that it shares with one this many times its size, so that
 # keeping the small one does not keep the large one.
 _SMALL_SHARE = 8
-# A copy that is shorter than this is an ordinary tensor, which can grow by `resize_`. A longer one
-# comes from `tensor_over`, so that its memory stays valid if `share_memory_()` moves its storage.
-_LARGE_COPY_BYTES = 128 * 1024
 # A subclass of `Tensor` that defines one of these needs its own way of pickling.
 _HOOKS = {"__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__"}
 
@@ -93,18 +90,18 @@ def _open(
     least: float,
 ) -> torch.Tensor:
     """A tensor with the block's bytes. It is a copy if there are fewer than `least` of them."""
+    data: bytes | Bytes
     if isinstance(block, bytes):
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        ctypes.memmove(tensor.data_ptr(), block, len(block))
-        return tensor
-    identity, offset, nbytes = block
-    tensor = tensor_over(buffers[identity], offset, shape, dtype)
-    if nbytes >= least:
-        return tensor
-    if nbytes < _LARGE_COPY_BYTES:
-        return tensor.clone()
-    memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu").numpy()
-    return tensor_over(memory, 0, shape, dtype).copy_(tensor)
+        data = block
+    else:
+        identity, offset, nbytes = block
+        if nbytes >= least:
+            return tensor_over(buffers[identity], offset, shape, dtype)
+        data = buffers[identity][offset : offset + nbytes]
+    if not len(data):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # An ordinary tensor would free its memory under a NumPy view, when it is put on a queue.
+    return tensor_over(np.frombuffer(data, np.uint8).copy(), 0, shape, dtype)
 
 
 class _Pickler(ForkingPickler):

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from types import FrameType
 
 from headrace._workers import lifeline
 
@@ -16,9 +17,36 @@ def launch(process: BaseProcess, start_method: str | None, life: Connection) -> 
     if start_method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
         _start(process, life)
     elif start_method == "fork":
-        _start_masked(process, life)
+        _fork(process, life)
     else:
         _spawn(process, life)
+
+
+def _fork(process: BaseProcess, life: Connection) -> None:
+    """Hold back the trainer's signal handlers, as Python ignores what they raise in a fork's hooks.
+
+    A mask does not do that: another thread takes the signal, and this one still runs the handler.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    found = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: each for number, each in found.items() if is_main and callable(each)}
+    held: dict[int, FrameType | None] = {}
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    try:
+        for number in handlers:
+            signal.signal(number, held.__setitem__)
+        _start_masked(process, life)
+        restore()
+    except BaseException:  # Unlike `finally`, this also covers an interrupt of the line above.
+        restore()
+        raise
+    finally:
+        for caught, frame in held.items():
+            handlers[signal.Signals(caught)](caught, frame)
 
 
 def _start(process: BaseProcess, life: Connection) -> None:

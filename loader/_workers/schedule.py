@@ -13,7 +13,7 @@ class Ticket:
 
     task: Task
     # The task source's state after this batch, which becomes the loader's state on delivery.
-    mark: Any = None
+    place: Any = None
     worker: int = 0
     result: Result | None = None
     deaths: int = 0  # This many workers have died while they held the task.

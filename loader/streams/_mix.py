@@ -8,12 +8,13 @@ from typing import Generic, Literal, TypeVar, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from headrace._core.sources import END
 from headrace.samplers._checks import word
 from headrace.samplers._permutation import random_words
 from headrace.samplers._weights import Interleaving, Weights, as_weights
 
-from ._source import Source, as_stream
-from ._stream import COUNT, END, FLAG, Place, Reader, Stream, start_of
+from ._source import Input, as_stream
+from ._stream import COUNT, FLAG, Path, Place, Reader, Stream, start_of
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ OnEnd = Literal["drop", "stop", "restart", "cycle"]
 
 
 def mix(
-    streams: Sequence[Source[T]], weights: ArrayLike, *, seed: int = 0, on_end: OnEnd = "drop"
+    streams: Sequence[Input[T]], weights: ArrayLike, *, seed: int = 0, on_end: OnEnd = "drop"
 ) -> Stream[T]:
     """Interleave streams, so that any stretch of samples has their proportions.
 
@@ -60,9 +61,11 @@ class _Mix(Stream[T]):
         )
         self._sources, self._weights, self._seed, self._on_end = sources, weights, seed, on_end
 
-    def _read(self, epoch: int, place: Place) -> Reader[T]:
+    def _read(self, epoch: int, place: Place, path: Path) -> Reader[T]:
         draws, places = place[0], list(place[1])
-        parts = [_Part(source, epoch, at) for source, at in zip(self._sources, places, strict=True)]
+        parts = [
+            _Part(source, epoch, places[n], (*path, n)) for n, source in enumerate(self._sources)
+        ]
         moved: set[int] = set()  # the parts whose entry in `places` is out of date
         latest = 0  # the part that was drawn last
 
@@ -113,8 +116,8 @@ class _Mix(Stream[T]):
 class _Part(Generic[T]):
     """One source, during one pass over the mix."""
 
-    def __init__(self, source: Stream[T], epoch: int, place: Place) -> None:
-        self._source, self._epoch = source, epoch
+    def __init__(self, source: Stream[T], epoch: int, place: Place, path: Path) -> None:
+        self._source, self._epoch, self._path = source, epoch, path
         self.ends, self.has_yielded, self.has_left, inner = place
         self.reader = self._open(inner)
 
@@ -128,4 +131,4 @@ class _Part(Generic[T]):
         # A source that starts again is told an unrelated epoch, so that its order is new.
         # That has 31 bits, which any generator takes as a seed.
         unrelated = int(random_words(1, self._epoch, self.ends)[0]) >> 33
-        return self._source._read(unrelated if self.ends else self._epoch, place)
+        return self._source._read(unrelated if self.ends else self._epoch, place, self._path)

@@ -9,14 +9,14 @@ from headrace.collate._numbers import Tokens, as_tokens
 from headrace.collate._pack import IGNORE_INDEX, check_unpadded
 from headrace.samplers._checks import integer
 
-from ._source import Source, as_stream
-from ._stream import COUNT, Place, Reader, Stream, ended_early
+from ._source import Input, as_stream
+from ._stream import COUNT, Path, Place, Reader, Stream, ended_early
 
 Packed = dict[str, torch.Tensor]
 
 
 def pack(
-    stream: Source[object],
+    stream: Input[object],
     length: int,
     *,
     field: str = "input_ids",
@@ -53,8 +53,8 @@ class _Pack(Stream[Packed]):
         self._drop_last = drop_last
         self._ramp = np.arange(length, dtype=np.int64)
 
-    def _read(self, epoch: int, place: Place) -> Reader[Packed]:
-        source, previous = self._source._read(epoch, place[0]), place
+    def _read(self, epoch: int, place: Place, path: Path) -> Reader[Packed]:
+        source, previous = self._source._read(epoch, place[0], path), place
 
         def items() -> Iterator[Packed]:
             nonlocal place, previous

@@ -7,13 +7,13 @@ from typing import TypeVar
 from headrace.samplers._checks import integer, word
 from headrace.samplers._permutation import Permutation
 
-from ._source import IndexedSource, Source, as_stream
-from ._stream import COUNT, Place, Reader, Stream, ended_early
+from ._source import IndexedSource, Input, as_stream
+from ._stream import COUNT, Path, Place, Reader, Stream, ended_early
 
 T = TypeVar("T")
 
 
-def shuffle(stream: Source[T], size: int, *, seed: int = 0) -> Stream[T]:
+def shuffle(stream: Input[T], size: int, *, seed: int = 0) -> Stream[T]:
     """Read a window of `size` samples, yield them in random order, and go on to the next window.
 
     Args:
@@ -37,9 +37,9 @@ class _ShuffledSamples(Stream[T]):
         super().__init__(_describe(source, size, seed), form, source._cursors)
         self._source, self._window, self._seed = source, size, seed
 
-    def _read(self, epoch: int, place: Place) -> Reader[T]:
+    def _read(self, epoch: int, place: Place, path: Path) -> Reader[T]:
         before, number, used = place
-        source = self._source._read(epoch, before)
+        source = self._source._read(epoch, before, path)
         after: Place | None = None  # the source's place, between this window and the next
 
         def items() -> Iterator[T]:

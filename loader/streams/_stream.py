@@ -12,15 +12,17 @@ from headrace.samplers._checks import MAX_SIZE, integer, word
 
 T_co = TypeVar("T_co", covariant=True)
 
-VERSION = 1
+# In version 1, the place of a source without a state has no fingerprint.
+VERSION = 2
 COUNT = range(MAX_SIZE)
 FLAG = range(2)
-END: Any = object()  # the default for `next`, which stands in for a sample of any type
 
 # How far a stream has come, as a tuple of counts and of its sources' places. It holds no samples.
 Place: TypeAlias = tuple[Any, ...]
 # What a place looks like: a range stands for each count, and None for a source's own state.
 Form: TypeAlias = "tuple[Form | range | None, ...]"
+# Leads to a source, by its number in each mix that it is part of.
+Path: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,10 @@ class Stream(IterableDataset[T_co], ABC):
         self._epoch = 0
         self._reader: Reader[T_co] | None = None  # the newest iterator's
         self._loaded: _Saved | None = None  # where iterators start, until one is advanced
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order, here and in the sources. The current epoch keeps a loaded place."""
@@ -67,9 +73,11 @@ class Stream(IterableDataset[T_co], ABC):
         """Make the next pass continue from a state. One that does not fit raises `ValueError`."""
         if not isinstance(state_dict, Mapping):
             raise ValueError(f"a stream's state is a dict, not {reprlib.repr(state_dict)}")
-        for key, own in ("version", VERSION), ("stream", self._description):
-            if (saved := state_dict.get(key)) != own:
-                raise ValueError(f"the state's {key} is {saved!r}, but this stream's is {own!r}")
+        for key, known in ("version", (1, VERSION)), ("stream", (self._description,)):
+            if (saved := state_dict.get(key)) not in known:
+                raise ValueError(
+                    f"the state's {key} is {saved!r}, but this stream's is {known[-1]!r}"
+                )
         epoch = word("the state's epoch", state_dict.get("epoch"))
         worker = _checked("worker", state_dict.get("worker"), (COUNT, COUNT))
         place = _checked("place", state_dict.get("place"), self._form)
@@ -77,7 +85,8 @@ class Stream(IterableDataset[T_co], ABC):
 
     def __iter__(self) -> Iterator[T_co]:
         loaded = self._loaded
-        self._reader = self._read(self._epoch, loaded.place if loaded else start_of(self._form))
+        place = loaded.place if loaded else start_of(self._form)
+        self._reader = self._read(self._epoch, place, ())
         return self._run(self._reader, loaded)
 
     def __repr__(self) -> str:
@@ -87,7 +96,7 @@ class Stream(IterableDataset[T_co], ABC):
         return {**vars(self), "_reader": None}  # a generator cannot be pickled
 
     @abstractmethod
-    def _read(self, epoch: int, place: Place) -> Reader[T_co]:
+    def _read(self, epoch: int, place: Place, path: Path) -> Reader[T_co]:
         """A pass over this epoch from `place` on."""
 
     def _run(self, reader: Reader[T_co], loaded: "_Saved | None") -> Iterator[T_co]:
@@ -142,10 +151,12 @@ def _checked(name: str, saved: object, form: Form) -> Place:
             place.append(_checked(where, value, part))
         elif isinstance(part, range):
             place.append(integer(f"the state's {where}", value, 0, part[-1]))
-        elif value is None or (isinstance(value, tuple | list) and len(value) == 2):
-            place.append(value and tuple(value))
+        elif value is None or type(value) is int:
+            place.append(value)
+        elif isinstance(value, tuple | list) and len(value) == 2:
+            place.append(tuple(value))
         else:
             raise ValueError(
-                f"the state's {where} must be a pair or None, not {reprlib.repr(value)}"
+                f"the state's {where} must be a pair, a number or None, not {reprlib.repr(value)}"
             )
     return tuple(place)

@@ -3,7 +3,6 @@
 import math
 import pickle
 from collections import OrderedDict, UserDict, namedtuple
-from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -228,9 +227,3 @@ def test_gradients_are_kept_on_any_axis_and_side():
     batch = pad(axis=-1, side="left")([torch.ones(2, 3), row])
     (batch * torch.arange(3)).sum().backward()
     same(row.grad, torch.full((2, 1), 2.0))
-
-
-def test_a_pickle_of_release_0_1_0_pads_as_it_did():
-    collate = pickle.loads((Path(__file__).parent / "states" / "pad-0.1.0.pkl").read_bytes())
-    expected = {"ids": (T([[1, 2], [3, 9]]), T([2, 1])), "mask": T([[1, 1], [1, 0]]).bool()}
-    same(collate([{"ids": [1, 2]}, {"ids": [3]}]), expected)

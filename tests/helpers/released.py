@@ -1,13 +1,13 @@
-"""The loaders whose states and pickles release 0.1.0 saved in tests/resume/states."""
+"""The loaders whose states release 0.1.0 saved in tests/resume/states."""
 
 import random
 
 import torch
 from image_files import Files, recipe
 from long_run_datasets import Augmented, Stream, StreamWithState
-from torch.utils.data import DistributedSampler, default_collate
+from torch.utils.data import default_collate
 
-from headrace import GraphDecoder, ImageDecoder, StatefulDataLoader
+from headrace import ImageDecoder, StatefulDataLoader
 from headrace.samplers import ShuffleSampler
 
 
@@ -61,34 +61,3 @@ DECODING_LOADERS = {
         Files(jpegs), shuffle=True, decode=recipe(16), collate_fn=mix, **options
     ),
 }
-
-
-def picklable_objects():
-    """Each public kind of object, in use."""
-    from headrace import DataLoader
-
-    sampler = DistributedSampler(range(10), 2, 0)
-    midway = stateful(Augmented(), sampler=sampler)
-    sampler.set_epoch(1)
-    next(iter(midway))
-    loaded = stateful(Augmented(), shuffle=True)
-    used = stateful(Augmented(), shuffle=True)
-    next(iter(used))
-    loaded.load_state_dict(used.state_dict())
-    streaming = stateful(StreamWithState(), num_workers=2)
-    next(iter(streaming))
-    plain = DataLoader(range(10), 4, num_workers=1, prefetch_depth=3, on_error="skip")
-    list(plain)
-    return {
-        "plain": plain,
-        "midway": midway,
-        "loaded": loaded,
-        "streaming": streaming,
-        "sampler": sampler,
-        "random sampler": used.sampler,
-        "shuffle sampler": ShuffleSampler(10, seed=3),
-        "builder": DataLoader.builder(range(10)).batch_size(4).stateful(seed=2),
-        "stats": plain.stats(),
-        "image decoder": ImageDecoder(recipe(16), field="jpeg", backend="dali", max_pixels=9999),
-        "graph decoder": GraphDecoder(decode_only),
-    }

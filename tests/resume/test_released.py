@@ -1,6 +1,5 @@
 """What users stored with a release. Never write the files in states/ again."""
 
-import pickle
 from pathlib import Path
 
 import image_files as files
@@ -11,7 +10,6 @@ from released import DECODING_LOADERS, LOADERS
 from support import assert_same
 
 STATES = Path(__file__).parent / "states"
-PICKLES, YIELDS = pickle.loads((STATES / "pickles-0.1.0.pkl").read_bytes())
 # The images were made with torch 2.14. Older libraries round a resize otherwise, under 0.1.0 too.
 TOLERANCE = 0.01 if torch.__version__ >= "2.14" else files.GEOMETRIC
 
@@ -36,22 +34,3 @@ def test_states_of_format_1_resume_to_the_same_images(name, options):
     loader = DECODING_LOADERS[name]([jpeg.numpy().tobytes() for jpeg in jpegs], **options)
     loader.load_state_dict(state)
     files.assert_close(list(loader), rest, TOLERANCE)
-
-
-@pytest.mark.parametrize("name", YIELDS)
-def test_a_pickled_loader_or_sampler_yields_what_it_did(name):
-    loaded = pickle.loads(PICKLES[name])
-    assert_same(list(loaded.build() if name == "builder" else loaded), YIELDS[name])
-
-
-def test_a_pickled_sampler_keeps_its_own_epoch_and_length():
-    sampler = pickle.loads(PICKLES["sampler"])
-    sampler.set_epoch(4)
-    assert sampler.epoch == 4
-    assert sorted(pickle.loads(PICKLES["random sampler"])) == list(range(10))
-
-
-def test_pickled_stats_print():
-    stats = pickle.loads(PICKLES["stats"])
-    assert (stats.batches, stats.samples) == (3, 10)
-    assert "over 3 batches" in str(stats)

@@ -1,7 +1,6 @@
 """Orders and states that users rely on. If one fails, mend the code and not the stored values."""
 
 import json
-import pickle
 import zlib
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from headrace.samplers import (
 )
 
 STATES = Path(__file__).parent / "states"
-PICKLES = pickle.loads((STATES / "pickles-0.1.0.pkl").read_bytes())
 LENGTHS = np.arange(30_000) ** 2 % 9973 // 7
 SAMPLERS = {
     "mixture": lambda: MixtureSampler([3, 500, 20_000], [0.1, 0.3, 0.6], seed=7),
@@ -41,11 +39,3 @@ def test_states_of_release_0_2_0_resume_to_the_same_order(name):
     assert checksum(sampler) == stored["rest"]
     sampler.set_epoch(4)
     assert checksum(sampler) == stored["next epoch"]
-
-
-@pytest.mark.parametrize("name", PICKLES)
-def test_pickles_of_release_0_1_0_go_on_where_they_were(name):
-    pickled, rest = PICKLES[name]
-    sampler, other = pickle.loads(pickled), pickle.loads(pickled)
-    other.load_state_dict(sampler.state_dict())
-    assert list(sampler) == list(other) == rest

@@ -1,0 +1,79 @@
+"""What `iter()` gives on a `StatefulDataLoader`."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data.dataloader import DataLoader
+
+from headrace._core import torch_private
+from headrace._pipeline.iterator import LoaderIterator
+from headrace._resume.ranks import ranks_of, refuse_shared_order
+from headrace._resume.run import Run
+from headrace._resume.task_source import SavedPosition
+
+
+class Pass(torch_private.IteratorBase):
+    """One pass, with a place of its own. If another has used the loader since, it goes back there.
+
+    A new one is made for each `iter()`, also where persistent workers keep one `LoaderIterator`.
+    """
+
+    def __init__(
+        self, loader: DataLoader[Any], run: Run, skip: int, iterate: Callable[[], object]
+    ) -> None:
+        self._loader = weakref.ref(loader)
+        self._run, self._skip = run, skip
+        self._is_read_ahead = run.reads_ahead
+        self._asked = 0
+        self._start(loader)
+        self._iterator = cast(LoaderIterator, iterate())
+
+    def __len__(self) -> int:
+        return max(0, len(self._iterator) - self._skip)
+
+    def __next__(self) -> Any:
+        if is_dynamo_compiling():  # A compiled loop must not trace the engine.
+            return torch.compiler.disable(self.__next__)()
+        run = self._run
+        if self._asked < 2 or run.reading is not self.bookmark or run.has_lost_epoch:
+            self._prepare()
+        if self._is_read_ahead:
+            self.bookmark.held = self.bookmark.settle()
+        # Unlike the built-in `next`, this leaves no moment in which an interrupt loses the batch.
+        return self._iterator.__next__()
+
+    def close(self) -> None:
+        self._iterator.close()
+
+    def _start(self, loader: DataLoader[Any]) -> None:
+        ranks = ranks_of(self._run, torch_private.index_sampler(loader))
+        self.bookmark = self._run.start(self, self._skip, ranks.num_replicas > 1)
+
+    def _prepare(self) -> None:
+        run, bookmark, loader = self._run, self.bookmark, self._loader()
+        if bookmark.reader is None:
+            raise StopIteration
+        if self._iterator.is_closed or loader is None:
+            return
+        is_displaced = run.reading is not bookmark
+        name = run.name if run.name and run.name.holds_for_unread else bookmark.name
+        if name and name is not bookmark.name and not (self._asked or is_displaced):
+            if name.epoch == bookmark.position.epoch:
+                bookmark.name, bookmark.is_aside = name, False
+            else:
+                bookmark.reader = None
+                self._start(loader)
+                self._iterator.rewind(loader)
+        elif is_displaced or run.has_lost_epoch:
+            tasks = cast(SavedPosition, self._iterator.tasks)
+            if tasks.take_up(bookmark):
+                self._iterator.rewind(loader)
+        if self._asked and not self._is_read_ahead:
+            run.confirm(bookmark)
+        if self._asked == 1 + self._is_read_ahead:
+            # A look is let pass, since the loader may be about to go to a framework that splits it.
+            refuse_shared_order(run, torch_private.index_sampler(loader))
+        self._asked += 1
