@@ -160,3 +160,9 @@ def test_pairs_that_cannot_work_are_refused_with_a_way_out():
         DataLoader(range(5), multiprocessing_context="spawn", **threads)
     with pytest.raises(ValueError, match="num_workers=1"):
         DataLoader(Stream(list), **threads)
+
+
+def test_a_second_call_of_stateful_replaces_the_first():
+    builder = DataLoader.builder(range(4)).stateful(seed=3, snapshot_every_n_steps=7)
+    loader = builder.stateful().build()
+    assert (loader.seed, loader.snapshot_every_n_steps) == (None, 1)

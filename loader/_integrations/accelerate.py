@@ -64,9 +64,9 @@ class WholeOrder(data.Sampler[Any]):
         return sampler._count if isinstance(sampler, ResumableSampler) else len(sampler.dataset)
 
     def __iter__(self) -> Iterator[Any]:
-        if isinstance(sampler := self.sampler, ResumableSampler):
-            return iter(sampler._iterate(Ranks(0, 1)))
-        whole = copy.copy(self.sampler)
+        if isinstance(self.sampler, ResumableSampler):
+            return self.sampler._iterate(Ranks(0, 1))
+        whole: data.DistributedSampler[int] = copy.copy(self.sampler)
         whole.rank, whole.num_replicas = 0, 1
         whole.num_samples = whole.total_size = len(self)
         return iter(whole)

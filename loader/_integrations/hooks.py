@@ -23,7 +23,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., object], takes: str = "")
     ):
         raise RuntimeError(
             f"headrace needs {owner.__name__}.{name}({', '.join(expected)}), which this release "
-            "of its library lacks. Install a release that headrace's manual names, or upgrade headrace."
+            "of its library lacks. Upgrade headrace, or install a release that its manual names."
         )
 
     @functools.wraps(original)

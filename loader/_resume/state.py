@@ -188,7 +188,7 @@ def _check_sampler(position: Position, loader: DataLoader[Any], is_same_world: b
                 and is_stock(sampler)
                 and not position.finished
                 and position.batches > (count := len(sampler))
-            ):  # type: ignore[arg-type]
+            ):
                 raise ValueError(
                     f"the state does not fit: it is {position.batches} batches into an epoch, "
                     f"and the loader's epoch has {count}"

@@ -168,7 +168,9 @@ class SavedPosition:
     def _note_sharing(self, loader: DataLoader[Any], sampler: Any) -> None:
         """Find out whether two passes move each other. If so, cut the earlier one's ties."""
         dataset, before = self._config.dataset, self._run.before
-        has_cursor = keeps_state(dataset) or isinstance(dataset, Iterator)
+        # A framework splits a stream by a wrapper, which has the stream as its `dataset`.
+        parts = dataset, *([getattr(dataset, "dataset", None)] if self._config.streaming else [])
+        has_cursor = any(keeps_state(part) or isinstance(part, Iterator) for part in parts)
         # A sampler that may carry a generator cannot be read again.
         follows_epoch = not (is_stock(sampler) or may_carry(sampler))
         self._shares_its_place = (

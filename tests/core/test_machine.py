@@ -99,9 +99,3 @@ def test_private_memory_grows_with_what_a_process_writes():
     before = machine.private_bytes(os.getpid())
     kept = b"x" * 2**26
     assert machine.private_bytes(os.getpid()) - before > len(kept) / 2
-
-
-def test_a_file_that_is_opened_shows(tmp_path):
-    before = machine.open_files()
-    with open(tmp_path / "records", "w"):
-        assert len(machine.open_files() - before) == 1

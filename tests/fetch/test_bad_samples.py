@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 from long_run_datasets import Augmented, Cursor, indices
-from torch.utils.data import IterableDataset, Subset, SubsetRandomSampler
+from torch.utils.data import Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 from headrace import DataLoader, StatefulDataLoader
 
@@ -126,3 +126,19 @@ def test_a_generator_that_fails_is_not_taken_for_one_that_ended():
     with pytest.raises(ValueError, match="sample 1 is corrupt") as raised:
         list(DataLoader(Records(generator=True), 4, on_error="skip"))
     assert "An error ends a generator" in raised.value.__notes__[0]
+
+
+class OnlyBatches(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitems__(self, keys):
+        return [refuse_bad(key, key) for key in keys]
+
+
+@any_workers
+def test_a_dataset_that_has_only_getitems_loses_only_its_bad_samples(options):
+    loader = DataLoader(OnlyBatches(), 4, on_error="skip", **options)
+    assert [batch.tolist() for batch in loader] == [[0, 2, 3], [6, 7]]
+    with pytest.raises(ValueError, match="sample 1 is corrupt"):
+        list(DataLoader(OnlyBatches(), 4, **options))

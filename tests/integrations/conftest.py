@@ -1,6 +1,7 @@
 """Frameworks patch classes and set variables, in a process that other tests share."""
 
 import gc
+import itertools
 import os
 import random
 from unittest import mock
@@ -28,12 +29,18 @@ def collected():
 def accelerate(monkeypatch):
     """The package, put back afterwards as `enable_accelerate` found it."""
     import accelerate
-    from accelerate import data_loader, state
+    from accelerate import accelerator, data_loader, state
 
     for owner, name in [
         (data_loader, "DataLoader"),
         (data_loader, "_PYTORCH_DATALOADER_KWARGS"),
         (data_loader.DataLoaderAdapter, "__init__"),
+        *itertools.product(
+            [data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher],
+            ["__iter__", "set_epoch"],
+        ),
+        (accelerator, "save_accelerator_state"),
+        (accelerator, "load_accelerator_state"),
     ]:
         monkeypatch.setattr(owner, name, getattr(owner, name))
     yield accelerate

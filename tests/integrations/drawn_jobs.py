@@ -232,7 +232,9 @@ def with_accelerate(log):
 
 
 def with_fabric(log):
-    fabric = lightning.Fabric("cpu", "ddp" if log.job.ranks > 1 else "auto", log.job.ranks)
+    fabric = lightning.Fabric(
+        accelerator="cpu", strategy="ddp" if log.job.ranks > 1 else "auto", devices=log.job.ranks
+    )
     fabric.launch()
     loader, path = make_loader(log.job), log.folder / "fabric.ckpt"
     batches, state = fabric.setup_dataloaders(loader), {"loader": loader}

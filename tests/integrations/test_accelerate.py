@@ -171,3 +171,42 @@ def test_epochs_that_end_with_a_break_differ(prepare):
 def test_a_loader_that_cannot_resume_is_refused_where_a_state_is_asked_for(accelerator):
     with pytest.raises(ValueError, match="StatefulDataLoader"):
         accelerator(use_stateful_dataloader=True).prepare(DataLoader(range(4)))
+
+
+def test_a_state_from_a_skipping_pass_holds_its_place(prepare, tmp_path):
+    whole = list(prepare()[1])
+    accelerator, loader = prepare(use_stateful_dataloader=True)
+    assert_same(next(iter(accelerator.skip_first_batches(loader, 1))), whole[1])
+    accelerator, loader = prepare(use_stateful_dataloader=True)
+    for number, _ in enumerate(accelerator.skip_first_batches(loader, 1)):
+        if not number:
+            accelerator.save_state(tmp_path)
+    accelerator, loader = prepare(use_stateful_dataloader=True)
+    accelerator.load_state(tmp_path)
+    assert_same(list(loader), whole[2:])
+
+
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_the_epoch_after_a_skipping_pass_is_the_next_one(prepare, count):
+    _, loader = prepare()
+    first, second = list(loader), list(loader)
+    accelerator, loader = prepare()
+    if accelerator.dispatch_batches and count > 2:
+        pytest.skip("accelerate's dispatcher refuses an empty pass, of any loader")
+    skipped = accelerator.skip_first_batches(loader, count)
+    assert len(skipped) == len(first[count:])
+    assert_same([batch for batch in skipped if batch is not None], first[count:])
+    assert_same(list(loader), second)
+
+
+def test_the_users_generator_chooses_the_order(accelerator, accelerate):
+    def order(seed):
+        accelerator()
+        loader = StatefulDataLoader(
+            range(32), 4, True, generator=torch.manual_seed(seed).clone_state()
+        )
+        return torch.cat(
+            list(accelerate.data_loader.prepare_data_loader(loader, None, 2, 0))
+        ).tolist()
+
+    assert order(1) == order(1) != order(2)

@@ -123,7 +123,7 @@ def check_every_checkpoint(noisy, folder, sharding, kind, saving, **options):
     # Lightning's epochs are the loader's own 0, 1 and 2.
     alone = LOADERS[kind](noisy)
     if kind == "injected":
-        alone = loader_of(noisy, batch_size=4, sampler=DistributedSampler(noisy, 2, 1))
+        alone = loader_of(noisy, batch_size=4, sampler=DistributedSampler(noisy, 2, 1, seed=5))
     batches = options.get("limit_train_batches", BATCHES)
     with alone:
         assert_same(whole.batches, [b for _ in range(EPOCHS) for b in islice(alone, batches)])
@@ -275,7 +275,7 @@ def test_between_epochs_a_run_may_go_on_with_another_loader(noisy, tmp_path):
     assert_same(rest.batches, fit(other(), max_epochs=2).batches[4:])
 
 
-def test_a_step_that_fetches_for_itself_from_several_streams_warns(noisy, tmp_path):
+def test_a_step_that_fetches_for_itself_from_several_streams_is_refused(noisy, tmp_path):
     import lightning
 
     class Model(lightning.LightningModule):
@@ -291,11 +291,11 @@ def test_a_step_that_fetches_for_itself_from_several_streams_warns(noisy, tmp_pa
         trainer.fit(Model(), [LOADERS["unsized"](noisy) for _ in range(2)], ckpt_path=resume)
 
     run()
-    with pytest.warns(RuntimeWarning, match="dataloader_iter"):
+    with pytest.raises(RuntimeError, match="dataloader_iter"):
         run(tmp_path / "1.ckpt")
 
 
-def test_an_older_lightning_warns_when_it_resumes(noisy, tmp_path, monkeypatch):
+def test_an_older_lightning_is_refused_when_it_resumes(noisy, tmp_path, monkeypatch):
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
     fit(LOADERS["shuffled"](noisy), saves=[saver(tmp_path)], max_epochs=1)
@@ -303,7 +303,7 @@ def test_an_older_lightning_warns_when_it_resumes(noisy, tmp_path, monkeypatch):
     with monkeypatch.context() as older:
         older.delattr(_FitLoop.__base__, "is_resuming")
         loader = LOADERS["shuffled"](noisy)
-    with pytest.warns(RuntimeWarning, match="Upgrade to Lightning"):
+    with pytest.raises(RuntimeError, match="Upgrade to Lightning"):
         fit(loader, resume=tmp_path / "3.ckpt", max_epochs=2)
 
 
@@ -372,3 +372,13 @@ def test_fabric_counting_epochs_from_zero_again_does_not_rewind_the_run(noisy, t
     wrapper = fabric.setup_dataloaders(loader)
     fabric.load(path, {"loader": loader})
     assert_same([batch for _ in range(cut // BATCHES, 5) for batch in wrapper], whole[cut:])
+
+
+def test_a_subclass_keeps_its_entries_in_the_checkpoint(noisy, tmp_path):
+    class Staged(StatefulDataLoader):
+        def state_dict(self):
+            return {**super().state_dict(), "stage": "warm-up"}
+
+    fit(Staged(Unsized(noisy), 8), saves=[saver(tmp_path, every_n_train_steps=1)], max_epochs=1)
+    (state,) = torch.load(tmp_path / "1.ckpt")["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    assert (state["stage"], state["batches"]) == ("warm-up", 1)

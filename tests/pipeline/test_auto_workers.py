@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import multiprocessing
+import os
 import pickle
 import time
 from itertools import cycle, islice
@@ -184,3 +185,15 @@ def test_any_other_word_is_refused():
         DataLoader(range(8), num_workers="max")
     with pytest.raises(ValueError, match="an integer or \"auto\", not 'max'"):
         DataLoader.builder(range(8)).num_workers("max")
+
+
+def test_a_datasets_own_code_never_moves_to_the_trainer():
+    class WhoLoads:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return os.getpid()
+
+    loader = StatefulDataLoader(WhoLoads(), num_workers="auto")
+    assert os.getpid() not in {int(batch) for _ in range(3) for batch in loader}

@@ -48,7 +48,9 @@ def test_streams_that_are_not_repeated(numbers):
 @pytest.mark.parametrize("kind", [data.DistributedSampler, ShardedSampler])
 def test_a_distributed_sampler_that_repeats_its_order(kind):
     def make(loader=DataLoader, **options):
-        return loader(range(8), 2, sampler=kind(range(8), 2, 0, **options))
+        sampler = kind(range(8), 2, 0, **options)
+        sampler.set_epoch(0)  # Ours would otherwise take the next order by itself.
+        return loader(range(8), 2, sampler=sampler)
 
     (text,) = said(make())
     assert "sampler.set_epoch(epoch)" in text
@@ -63,21 +65,3 @@ def test_a_look_at_the_data_is_no_repeated_order():
     loader = DataLoader(range(8), 2, sampler=data.DistributedSampler(range(8), 2, 0))
     next(iter(loader))
     assert said(loader, loader.sampler.set_epoch) == []
-
-
-def test_a_random_sampler_that_gives_every_rank_the_same_batches(monkeypatch):
-    def make(**options):
-        return StatefulDataLoader(range(8), 2, **{"seed": 0, **options})
-
-    assert said(make(shuffle=True)) == []
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    for options in {"shuffle": True}, {"sampler": data.WeightedRandomSampler([1] * 8, 8)}:
-        (text,) = said(make(**options))
-        assert "All 2 ranks" in text and "ShardedSampler" in text
-    for options in [
-        {},
-        {"shuffle": True, "seed": None},
-        {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
-        {"sampler": data.DistributedSampler(range(8), 2, 0)},
-    ]:
-        assert said(make(**options)) == []

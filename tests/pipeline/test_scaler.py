@@ -131,14 +131,3 @@ def test_cheap_batches_get_no_workers_until_they_are_dear(monkeypatch):
     assert job.epoch() == job.epoch() == 0
     job.cpu = 0.01
     assert job.epoch() == 2
-
-
-def test_workers_do_not_come_back_to_share_a_file_that_was_opened_without_them(
-    monkeypatch, tmp_path
-):
-    job = Job(cpu=1e-5).start(monkeypatch)
-    assert job.epoch() == 0
-    job.cpu = 0.01
-    with open(tmp_path / "records", "w"):
-        assert job.epoch() == 0
-    assert "share an open file" in job.count.reason

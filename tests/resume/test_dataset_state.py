@@ -177,27 +177,21 @@ def test_another_worker_count_is_refused():
         StatefulDataLoader(Windows(), seed=1).load_state_dict(state)
 
 
-def test_another_ranks_dataset_state_is_left_out_with_a_warning(monkeypatch):
-    next(iter(loader := StatefulDataLoader(Windows(), 4, seed=1)))
-    state = loader.state_dict()
-    monkeypatch.setenv("RANK", "1")
-    with pytest.warns(RuntimeWarning, match="save a state on each rank"):
-        (resumed := StatefulDataLoader(Windows(), 4, seed=1)).load_state_dict(state)
-    assert next(iter(resumed))[0].tolist() == [4, random.Random(0).random()]
-
-
-def test_taking_another_ranks_drawn_seed_warns_of_the_same_indices(monkeypatch):
+def test_another_ranks_drawn_seed_would_give_the_same_order_and_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
     state = StatefulDataLoader(range(10), shuffle=True).state_dict()
     monkeypatch.setenv("RANK", "1")
-    with pytest.warns(RuntimeWarning, match="get the same indices"):
-        StatefulDataLoader(range(10), shuffle=True).load_state_dict(state)
+    (resumed := StatefulDataLoader(range(10), shuffle=True)).load_state_dict(state)
+    with pytest.raises(ValueError, match="all 2 ranks would get the same order"):
+        list(resumed)
 
 
-def test_a_dataset_that_threads_share_warns_that_it_is_not_saved():
+def test_a_dataset_that_threads_share_loads_and_cannot_be_saved():
     loader = StatefulDataLoader(Windows(), num_workers=2, worker_type="thread", seed=1)
-    with pytest.warns(RuntimeWarning, match="state of Windows is not saved"):
-        assert len(list(loader)) == 10
+    assert len(list(loader)) == 10
+    with pytest.raises(RuntimeError, match="state of Windows cannot be saved"):
+        loader.state_dict()
 
 
 class SlowInWorkerZero:

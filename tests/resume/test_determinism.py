@@ -24,8 +24,8 @@ from headrace.samplers import ShardedSampler
 from support import assert_same
 
 
-def epochs(count=2, dataset=None, seed=7, **options):
-    loader = StatefulDataLoader(dataset or Augmented(), 3, shuffle=True, seed=seed, **options)
+def epochs(count=2, dataset=None, seed=7, shuffle=True, **options):
+    loader = StatefulDataLoader(dataset or Augmented(), 3, shuffle, seed=seed, **options)
     with loader:
         return [list(loader) for _ in range(count)]
 
@@ -71,14 +71,15 @@ def test_the_global_generators_are_neither_read_nor_moved():
     assert_same(states(), before)
 
 
-def test_no_draw_repeats_across_generators_epochs_seeds_or_ranks(monkeypatch):
+def test_no_draw_repeats_across_generators_epochs_seeds_or_ranks():
     runs = epochs() + epochs(seed=8)
-    monkeypatch.setenv("RANK", "1")
-    other_rank = epochs()
+    other_rank = epochs(rank=1, num_replicas=2, shuffle=False)
     draws = torch.cat([batch[:, 1:] for epoch in runs + other_rank for batch in epoch])
     assert len(draws.unique()) == draws.numel()
     assert indices(runs[0]) != indices(runs[1]) != indices(runs[3])
-    assert indices(other_rank[0]) == indices(runs[0])  # so that frameworks can split one order
+    # The order leaves the rank out, so that frameworks can split it.
+    look = StatefulDataLoader(Augmented(), 3, shuffle=True, seed=7, rank=1, num_replicas=2)
+    assert indices([next(iter(look))]) == indices(runs[0][:1])
 
 
 def test_each_iter_starts_the_next_epoch_unless_one_was_chosen():
@@ -147,7 +148,7 @@ def test_loaders_that_share_a_distributed_sampler_each_move_on():
         assert [loader.state_dict()["epoch"] for loader in loaders] == [epoch] * 2
 
 
-def test_any_free_worker_takes_the_next_batch():
+def test_any_free_thread_takes_the_next_batch():
     others_loaded = multiprocessing.Semaphore(0)
 
     def first_waits_for_the_rest(index, sample):
@@ -156,9 +157,8 @@ def test_any_free_worker_takes_the_next_batch():
             return True
         return all(others_loaded.acquire(timeout=20) for _ in range(5))
 
-    loader = StatefulDataLoader(
-        range(6), None, num_workers=2, prefetch_depth=4, transform=first_waits_for_the_rest, seed=0
-    )
+    options = {"num_workers": 2, "worker_type": "thread", "prefetch_depth": 4}
+    loader = StatefulDataLoader(range(6), None, transform=first_waits_for_the_rest, **options)
     assert list(loader) == [True] * 6
 
 

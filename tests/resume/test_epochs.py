@@ -73,12 +73,17 @@ def test_the_rule_holds_whatever_came_before(sampler, named_on):
     expected = [list(loader) for loader in [loader_of(sampler)] * 6]
     steps = itertools.product([None, 0, 2], [0, 2, None])  # a name, and the batches read
     for history in itertools.product(steps, repeat=2):
-        loader, epoch = loader_of(sampler), -1
+        loader, epoch = loader_of(sampler), 0
+        # On one rank, until an epoch is named, even an iterator that is never read takes one.
+        counts_all = sampler in ("a wrapper", "with no epoch of its own", "with a state")
         for name, count in [*history, (None, None)]:
             if name is not None:
                 (loader if named_on == "loader" else loader.sampler).set_epoch(name)
-            epoch = epoch + 1 if name is None else name
-            assert_same(list(itertools.islice(loader, count)), expected[epoch][:count])
+                epoch, counts_all = name, False
+            batches = iter(loader)
+            assert_same(list(itertools.islice(batches, count)), expected[epoch][:count])
+            epoch += counts_all or count != 0
+            del batches
 
 
 @pytest.mark.parametrize("workers", [{}, PERSISTENT], ids=["inline", "persistent"])
@@ -95,7 +100,7 @@ def test_a_rank_that_has_looked_at_the_data_stays_in_step(workers):
 
 def test_a_name_is_obeyed_after_a_loaded_state():
     loader = loader_of("torch's")
-    first, _ = list(loader), next(iter(loader))
+    first, _ = list(loader), list(itertools.islice(loader, 2))
     resumed = loader_of("torch's")
     resumed.load_state_dict(loader.state_dict())
     resumed.sampler.set_epoch(0)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from long_run_datasets import Augmented, Windows
 from torch.utils import data
 
@@ -103,3 +104,15 @@ def test_a_state_of_another_order_is_refused_when_it_is_loaded():
     next(batches := iter(saved := make(1))), next(batches)
     with pytest.raises(ValueError, match="DistributedSampler gives other indices"):
         make(2).load_state_dict(saved.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_fewer_processes_lacks_a_part_and_loads(launched, tmp_path):
+    def make(count, rank):
+        launched(WORLD_SIZE=count, RANK=rank)
+        return StatefulDataLoader(range(12), 2, sampler=ShardedSampler(12, shuffle=False), seed=0)
+
+    next(batches := iter(saved := make(2, 0))), next(batches)
+    dcp.save({"loader": saved}, checkpoint_id=tmp_path)
+    dcp.load({"loader": (resumed := make(4, 3))}, checkpoint_id=tmp_path)
+    assert [batch.tolist() for batch in resumed] == [[11]]

@@ -288,7 +288,7 @@ def test_a_stream_that_has_shrunk_is_refused():
     _, state = state_after(StatefulDataLoader(Stream(11), 2, seed=1), 4)
     resumed = StatefulDataLoader(Stream(5), 2, seed=1)
     resumed.load_state_dict(state)
-    with pytest.raises(RuntimeError, match=r"after 8 samples.* gave 5"):
+    with pytest.raises(RuntimeError, match="Stream holds less than when the state was saved"):
         list(resumed)
 
 
@@ -303,9 +303,25 @@ def test_replaying_a_sampler_warns_once_it_is_slow(monkeypatch):
 
 
 def test_a_sampler_that_replays_to_other_indices_is_refused():
+    class Own(list):
+        """Only torch's own samplers are tried out when the state is loaded."""
+
     _, state = state_after(StatefulDataLoader(Augmented(), 2, shuffle=True, seed=1), 3)
-    resumed = StatefulDataLoader(Augmented(), 2, shuffle=False, seed=1)
+    with pytest.raises(ValueError, match="SequentialSampler gives other indices"):
+        StatefulDataLoader(Augmented(), 2, seed=1).load_state_dict(state)
+    resumed = StatefulDataLoader(Augmented(), 2, sampler=Own(range(10)), seed=1)
     resumed.load_state_dict(state)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="SequentialSampler gives other indices"):
+        with pytest.raises(RuntimeError, match="Own gives other items"):
             iter(resumed)
+
+
+def test_a_stream_that_replays_to_other_samples_is_refused():
+    class Unseeded(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(10**9), 10))
+
+    _, state = state_after(StatefulDataLoader(Unseeded(), 2, seed=1), 3)
+    (resumed := StatefulDataLoader(Unseeded(), 2, seed=1)).load_state_dict(state)
+    with pytest.raises(RuntimeError, match="Unseeded gives other items"):
+        list(resumed)

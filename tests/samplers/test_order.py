@@ -100,6 +100,7 @@ def test_a_billion_samples_need_no_table():
 @pytest.mark.parametrize("position", [0, 1, 8191, 8192, 9999, 10_000])
 def test_seek_skips_to_a_position_once(position):
     sampler = ShuffleSampler(10_000)
+    sampler.set_epoch(0)
     order = list(sampler)
     sampler.seek(position)
     assert list(sampler) == order[position:]
@@ -112,5 +113,21 @@ def test_global_generators_are_not_drawn_from():
 
     before = states()
     for sampler in (ShuffleSampler(9), ShardedSampler(9), LengthGroupedBatchSampler([1] * 9, 2)):
+        sampler.set_epoch(0)
         assert list(sampler) == list(sampler)
     assert states() == before
+
+
+@pytest.mark.parametrize(
+    "make", [ShuffleSampler, ShardedSampler, lambda size: LengthGroupedBatchSampler([1] * size, 2)]
+)
+def test_a_whole_pass_takes_the_next_order_until_an_epoch_is_named(make):
+    def order(epoch):
+        (named := make(30)).set_epoch(epoch)
+        return list(named)
+
+    sampler = make(30)
+    next(iter(sampler))
+    assert [list(sampler) for _ in range(3)] == [order(epoch) for epoch in range(3)]
+    sampler.set_epoch(1)
+    assert list(sampler) == list(sampler) == order(1) != order(2)

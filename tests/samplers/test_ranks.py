@@ -72,7 +72,7 @@ def test_a_single_process_run_continues_on_ranks():
 def test_ranks_come_from_the_process_group(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ValueError, match="init_process_group"):
-        ShardedSampler(8)
+        list(ShardedSampler(8))
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 4)
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 3)

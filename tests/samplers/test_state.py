@@ -130,7 +130,7 @@ def test_resumes_in_torchs_loader(workers):
         (lambda: ShuffleSampler(5).seek(6), "position .* 0 to 5, not 6"),
         (lambda: ShuffleSampler(5).set_epoch(-1), "epoch"),
         (lambda: ShardedSampler(5, 2, 2), "rank .* 0 to 1, not 2"),
-        (lambda: ShardedSampler(5, 2), "needs a rank"),
+        (lambda: list(ShardedSampler(5, 2)), "nothing says which one this is"),
         (lambda: LengthGroupedBatchSampler([1.5], 1), "one integer for each"),
         (lambda: LengthGroupedBatchSampler([-1], 1), "negative"),
         (lambda: LengthGroupedBatchSampler([1], 0), "batch_size"),

@@ -153,12 +153,15 @@ def test_a_source_that_has_shrunk_is_refused(wrap, left):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version is 2, but this stream's is 1"),
+        ({"version": 3}, "version is 3, but this stream's is 2"),
         ({"stream": "shuffle(<iterable>, 5, seed=0)"}, r"5, seed=0\)', but .* 4, seed=0"),
         ({"epoch": -1}, "epoch must be .* not -1"),
         ({"place": None}, "place must be 3 values, not None"),
         ({"place": [[None, 0, 0], 0, 4]}, r"place\[2\] must be an integer from 0 to 3, not 4"),
-        ({"place": [["x", 0, 0], 0, 0]}, r"place\[0\]\[0\] must be a pair or None, not 'x'"),
+        (
+            {"place": [["x", 0, 0], 0, 0]},
+            r"place\[0\]\[0\] must be a pair, a number or None, not 'x'",
+        ),
     ],
 )
 def test_a_bad_state_is_refused_and_changes_nothing(change, message):
@@ -190,7 +193,7 @@ def test_states_of_release_0_2_0_resume_to_the_same_order(on_end):
     stored = json.loads((Path(__file__).parent / "states/states-0.2.0.json").read_text())[on_end]
     stream = released(on_end)
     stream.load_state_dict(stored["state"])
-    assert through_json(stream.state_dict()) == stored["state"]
+    assert through_json(stream.state_dict()) == {**stored["state"], "version": 2}
     assert checksum(stream) == stored["rest"]
     stream.set_epoch(4)
     assert checksum(stream) == stored["next epoch"]

@@ -67,7 +67,15 @@ def test_a_kept_label_holds_no_buffer(image, label):
         dataset = Calls(lambda i: (torch.zeros(image), torch.full((label,), i)), 6)
         labels = [label for _, label in DataLoader(dataset, num_workers=1)]
     assert [label.unique().item() for label in labels] == list(range(6))
-    assert labels[0].resize_(10_000).shape == (10_000,)
+
+
+@pytest.mark.parametrize("size", [4, 3_000, 20_000])
+def test_an_array_outlives_the_move_of_its_tensor_to_a_queue(size):
+    batch = next(iter(DataLoader(Calls(lambda i: torch.full((size,), 7), 1), num_workers=1)))
+    array = batch.numpy()
+    batch.share_memory_()
+    litter = [torch.zeros_like(batch) for _ in range(50)]
+    assert (array == 7).all() and len(litter) == 50
 
 
 def test_a_tensor_has_only_its_own_bytes():

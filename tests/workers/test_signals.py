@@ -12,7 +12,7 @@ import psutil
 import pytest
 from sample_datasets import PATIENCE
 
-from support import wait_until
+from support import run_python, wait_until
 
 # One interpreter forks a trainer for each line that it reads, since a new one takes seconds.
 TRAINERS = """
@@ -146,3 +146,28 @@ def test_ctrl_c_ends_the_wait_for_a_spawned_worker_that_crashed(trainer):
     wait_until(lambda: not is_alive(trainer.process), PATIENCE)
     # Recent versions of Python notice the crash themselves.
     assert trainer.read() == -signal.SIGINT or "BrokenPipeError" in trainer.log.read_text()
+
+
+SIGNAL_IN_A_FORK = """
+import multiprocessing, os, signal, sys
+from headrace import DataLoader
+
+def signal_the_trainer():
+    signal.raise_signal(int(sys.argv[1]))
+    for _ in range(100):  # Python runs a handler in here, and ignores what it raises.
+        pass
+
+multiprocessing.set_start_method("fork")
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+os.register_at_fork(after_in_parent=signal_the_trainer)
+try:
+    list(DataLoader(range(4), num_workers=1))
+except (KeyboardInterrupt, SystemExit):
+    print("stopped")
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_fork_is_not_lost(number):
+    assert run_python(SIGNAL_IN_A_FORK, int(number)).stdout == "stopped\n"
