@@ -11,13 +11,13 @@ from headrace.samplers._checks import MAX_SIZE, integer
 
 from . import _memory, _records
 from ._numbers import Tokens, as_tokens
-from ._records import Column, Field
+from ._records import Field, Values
 from ._rows import is_sequence, join_rows
 
 IGNORE_INDEX = -100  # the label that torch's and transformers' losses leave out
 
 
-def pack(*, ignore_index: int = IGNORE_INDEX) -> Callable[[Column], dict[str, Any]]:
+def pack(*, ignore_index: int = IGNORE_INDEX) -> Callable[[Values], dict[str, Any]]:
     """A picklable `collate_fn` that joins the samples' tokens into one row.
 
     A sample is a row of token ids, or a dict that has one under "input_ids". The batch has the keys
@@ -36,7 +36,7 @@ def check_unpadded(attention_mask: Container[object]) -> None:
         raise ValueError("an attention_mask has zeros, so a sample is padded: tokenize without")
 
 
-def _pack(samples: Column, ignore_index: int) -> dict[str, Any]:
+def _pack(samples: Values, ignore_index: int) -> dict[str, Any]:
     if len(samples) == 0:
         raise ValueError("cannot pack a batch of no samples")
     is_dict = isinstance(samples[0], Mapping)
@@ -49,7 +49,7 @@ def _pack(samples: Column, ignore_index: int) -> dict[str, Any]:
         check_unpadded(mask)
 
     batch: dict[Any, Any] = {"input_ids": _join(tokens)}
-    fields: dict[Field, Column] = {"labels": tokens}
+    fields: dict[Field, Values] = {"labels": tokens}
     for key, column in (fields | columns).items():
         if key in ("labels", "position_ids"):
             batch[key] = _join(_one_for_each_token(_token_rows(column, key), key, lengths))
@@ -77,7 +77,7 @@ def _token_rows(column: Sequence[object], key: Field) -> list[Tokens]:
         raise ValueError(f"cannot pack a sample's {key}: {error}") from None
 
 
-def _one_for_each_token(rows: Column, key: Field, lengths: list[int]) -> Column:
+def _one_for_each_token(rows: Values, key: Field, lengths: list[int]) -> Values:
     for row, length in zip(rows, lengths, strict=True):
         if len(row) != length:
             raise ValueError(
@@ -92,7 +92,7 @@ def _join(rows: Sequence[Tokens]) -> torch.Tensor:
     return out
 
 
-def _join_any(rows: Column, key: Field) -> torch.Tensor:
+def _join_any(rows: Values, key: Field) -> torch.Tensor:
     """Join rows of any dtype and shape, with the conversions and checks of `pad`."""
     try:
         return join_rows(rows)

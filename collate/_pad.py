@@ -10,7 +10,7 @@ import torch
 from headrace.samplers._checks import integer
 
 from . import _memory, _records
-from ._records import Column, Field
+from ._records import Field, Values
 from ._rows import Padded, is_sequence, pad_rows
 
 Value: TypeAlias = "float | dict[Field, Value]"  # what to pad with, and where
@@ -29,7 +29,7 @@ def pad(
     multiple: int = 1,
     lengths: bool | Mapping[Any, Any] = False,
     mask: bool | Mapping[Any, Any] = False,
-) -> Callable[[Column], Any]:
+) -> Callable[[Values], Any]:
     """A picklable `collate_fn` that pads each field to its longest length in the batch.
 
     Args:
@@ -81,7 +81,7 @@ class Padder:
             for field, key in option.items()
         ]
 
-    def __call__(self, samples: Column) -> object:
+    def __call__(self, samples: Values) -> object:
         if len(samples) == 0:
             raise ValueError("cannot pad a batch of no samples")
         if self.additions and not isinstance(samples[0], Mapping):
@@ -95,7 +95,7 @@ class Padder:
             raise ValueError("nothing to pad: the samples hold no tensor, array or list of numbers")
         return batch
 
-    def _collate(self, column: Column, value: Value, path: Path, found: Found) -> object:
+    def _collate(self, column: Values, value: Value, path: Path, found: Found) -> object:
         if not isinstance(value, dict):
             if is_sequence(column):
                 return self._pad(column, value, path, found)
@@ -117,7 +117,7 @@ class Padder:
             self._add_keys(fields, found)
         return _records.join(column[0], fields)
 
-    def _pad(self, rows: Column, value: float, path: Path, found: Found) -> object:
+    def _pad(self, rows: Values, value: float, path: Path, found: Found) -> object:
         try:
             padded = found[path] = pad_rows(rows, value, self.multiple, self.axis, self.left)
         except ValueError as error:
@@ -163,7 +163,7 @@ def _extra(name: str, option: object, value: Value) -> Extra:
     return dict(option)
 
 
-def _default(column: Column, path: Path) -> object:
+def _default(column: Values, path: Path) -> object:
     return _records.stack(column, f"{_name(path)} is not padded")
 
 

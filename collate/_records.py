@@ -14,10 +14,10 @@ from ._walk import with_entries
 T = TypeVar("T")
 
 Field = Hashable  # a key, or a position
-Column = Sequence[Any]  # the user's own values
+Values = Sequence[Any]  # the user's own values
 
 
-def split(records: Column, name: str) -> dict[Field, Column]:
+def split(records: Values, name: str) -> dict[Field, Values]:
     """The column of each field. Every record must have the same fields."""
     first = records[0]
     if isinstance(first, Mapping):
@@ -58,7 +58,7 @@ def join(record: Any, fields: dict[Field, object]) -> object:
     return type(record)(*fields.values()) if hasattr(record, "_fields") else list(fields.values())
 
 
-def stack(column: Column, reason: str) -> object:
+def stack(column: Values, reason: str) -> object:
     """Leave a column to `default_collate`. If that fails, the error starts with `reason`."""
     try:
         return default_collate(list(column))

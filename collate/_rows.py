@@ -13,7 +13,7 @@ import torch
 
 from . import _memory
 from ._numbers import check_value, cut, lists_to_arrays, torch_dtype
-from ._records import Column
+from ._records import Values
 
 Row: TypeAlias = Any  # a tensor or an array, which have the same attributes
 
@@ -29,7 +29,7 @@ class Padded(NamedTuple):
     left: bool
 
 
-def is_sequence(column: Column) -> bool:
+def is_sequence(column: Values) -> bool:
     """Whether a field is a tensor, an array or a list of numbers, whatever its length."""
     first = column[0]
     if isinstance(first, torch.Tensor):
@@ -44,7 +44,7 @@ def is_sequence(column: Column) -> bool:
     return all(isinstance(item, list) for item in row) and is_sequence(row)
 
 
-def pad_rows(rows: Column, value: float, multiple: int, axis: int, left: bool) -> Padded:
+def pad_rows(rows: Values, value: float, multiple: int, axis: int, left: bool) -> Padded:
     """Pad the rows along `axis` to one length, and stack them."""
     rows = _of_one_kind(rows, value, axis)
     lengths = _lengths(rows, axis)
@@ -90,7 +90,7 @@ def pad_rows(rows: Column, value: float, multiple: int, axis: int, left: bool) -
     return Padded(batch, lengths, width, left)
 
 
-def join_rows(rows: Column) -> torch.Tensor:
+def join_rows(rows: Values) -> torch.Tensor:
     """Lay the rows end to end, as a batch of one."""
     tensors = [_to_tensor(row, 0) for row in _of_one_kind(rows, 0, 0)]
     filled = [row for row in tensors if len(row)] or tensors[:1]
@@ -122,7 +122,7 @@ def _lengths(rows: Sequence[Row], axis: int) -> list[int]:
     return lengths
 
 
-def _of_one_kind(rows: Column, value: float, axis: int) -> Sequence[Row]:
+def _of_one_kind(rows: Values, value: float, axis: int) -> Sequence[Row]:
     """The rows as all tensors or all arrays."""
     kinds = set(map(type, rows))
     for kind in kinds:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 from headrace import collate, samplers, streams
 from headrace._core.context import sample_rng
-from headrace._dataloader import DataLoader, StatefulDataLoader, enable_accelerate
-from headrace._integrations import transformers as _transformers
+from headrace._loader import DataLoader, StatefulDataLoader, enable_accelerate
 
 __all__ = [
     "DataLoader",
@@ -20,7 +19,7 @@ __all__ = [
     "streams",
 ]
 
-_transformers.register()
+__version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
     from headrace._images.decoder import ImageDecoder

@@ -11,7 +11,7 @@ import torch
 
 from headrace import __main__
 from headrace._check import check, versions
-from headrace._pipeline.cuda import Upload
+from headrace._engine.transfer import Upload
 from support import needs_cuda
 
 LOADERS = ["no decode", "backend=pillow", "backend=auto", "backend=dali"]

@@ -1,21 +1,34 @@
-"""The options as `inspect` and a type checker see them."""
+"""An option is declared once, and shows up everywhere."""
 
 import inspect
-import typing
+from importlib import metadata
 
 import pytest
 
+import headrace
 from headrace import DataLoader, StatefulDataLoader
-from headrace._core.options import OptionKeywords, Options
+from headrace._config import OPTIONS, STATEFUL_OPTIONS
+from support import ROOT
 
 
-def test_the_keywords_and_their_values_are_the_same_list():
-    assert typing.get_type_hints(OptionKeywords) == typing.get_type_hints(Options)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_is_a_keyword_and_an_attribute_and_is_documented(name):
+    default = OPTIONS[name].default
+    for kind in (
+        [StatefulDataLoader] if name in STATEFUL_OPTIONS else [DataLoader, StatefulDataLoader]
+    ):
+        assert inspect.signature(kind).parameters[name].default == default
+        assert getattr(kind([0]), name) == default
+    assert f"{name}: " in DataLoader.__doc__ + StatefulDataLoader.__doc__
+    assert f"`{name}`" in (ROOT / "docs" / "reference.md").read_text()
 
 
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_every_option_is_in_the_signature_with_its_default(kind):
-    parameters = inspect.signature(kind).parameters
-    for name, default in vars(Options()).items():
-        assert parameters[name].default == default
-        assert f"{name}: " in DataLoader.__doc__
+@pytest.mark.parametrize("name", STATEFUL_OPTIONS)
+def test_a_plain_loader_points_to_the_stateful_one(name):
+    assert name not in inspect.signature(DataLoader).parameters
+    with pytest.raises(TypeError, match="StatefulDataLoader"):
+        DataLoader([0], **{name: 1})
+
+
+def test_the_version_is_that_of_the_package():
+    assert headrace.__version__ == metadata.version("headrace")

@@ -7,21 +7,21 @@ A decoder has two halves. `Decoder` runs where samples are loaded, which is usua
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
 from headrace._core.context import BatchContext
 from headrace._core.messages import Line, Result
 
-# An `Upload` starts a tensor's copy to the stage's device, without waiting for it.
-Upload = Callable[[torch.Tensor], torch.Tensor]
+# A `Send` starts a tensor's copy to the stage's device, without waiting for it.
+Send = Callable[[torch.Tensor], torch.Tensor]
 # A `Keep` holds an object until the device has finished the batch that is being made.
 Keep = Callable[[object], None]
 
 
-class DecodePlan(NamedTuple):
-    """Where decoding runs. It is decided once, and both the engine and `explain()` read it."""
+class Decoder(Protocol):
+    """The half that runs where samples are loaded. Each worker process has its own copy."""
 
     device: torch.device | None
     # Whether the device stage makes the pixels. Otherwise the workers do.
@@ -29,18 +29,7 @@ class DecodePlan(NamedTuple):
     # Where `collate_fn` runs: where samples are loaded, in the stage, or inside `next()`.
     collates_in: Literal["worker", "stage", "next"]
     # Whether `prepare` has work to do. If not, `__getitems__` may return whatever it likes.
-    prepares: bool = True
-
-    @property
-    def collates_late(self) -> bool:
-        return self.collates_in == "next"
-
-
-class Decoder(Protocol):
-    """The half that runs where samples are loaded. Each worker process has its own copy."""
-
-    @property
-    def plan(self) -> DecodePlan: ...
+    prepares: bool
 
     def begin(self, batch: BatchContext) -> object:
         """The batch's `decoder_state`."""
@@ -54,8 +43,8 @@ class Decoder(Protocol):
     def close(self) -> None:
         """Let go of threads and memory. The decoder can be used again."""
 
-    def open_stage(self, device: torch.device | None, upload: Upload, keep: Keep) -> BatchDecoder:
-        """Make the half that runs in the device stage. Call it only if `plan.in_stage` is set."""
+    def open_stage(self, device: torch.device | None, upload: Send, keep: Keep) -> BatchDecoder:
+        """Make the half that runs in the device stage. Call it only if `in_stage` is set."""
 
     def is_outdated(self) -> bool:
         """Whether the user has changed something of which running workers hold an old copy."""

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from headrace._core.messages import Failure, add_note, show
-from headrace._core.options import OnError
+
+OnError = Literal["raise", "skip", "replace"]
 
 
 class FailedSample(NamedTuple):

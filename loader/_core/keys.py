@@ -21,9 +21,9 @@ def torch_epoch(base_seed: int, epoch: int) -> Key:
     return base_seed, epoch
 
 
-def stream(epoch: Key, worker: int) -> Key:
-    """One worker's epoch of an iterable dataset, in which each worker numbers its own batches."""
-    return *epoch, "stream", worker
+def of_workers(epoch: Key, count: int, streaming: bool) -> list[Key]:
+    """Each worker's epoch. With an iterable dataset, each worker numbers its own batches."""
+    return [(*epoch, "stream", worker) if streaming else epoch for worker in range(max(1, count))]
 
 
 def batch(epoch: Key, number: int) -> Key:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from headrace._core.seeds import Key
-from headrace._core.snapshots import SavedState
+from headrace._core.sources import SavedState
 
 
 class Progress(NamedTuple):

@@ -1,19 +1,71 @@
-"""Restores, reads and replays a sampler, a dataset or a stream. All three resume in this way.
+"""Saves, restores and replays a sampler, a dataset or a stream. All three resume in this way.
 
 As in torchdata, `state_dict` and `load_state_dict` may be on the object, its iterator, or both.
 """
 
+from __future__ import annotations
+
 import copy
+import pickle
 import zlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from headrace._core.scoped import as_own_call
-from headrace._core.snapshots import SavedState, keeps_state
+from headrace._core.stopwatch import SNAPSHOT, call_as
+
+# The state of the source, and that of its iterator. Either may be None.
+Snapshot = tuple[Any, Any]
+
+
+class SavedState(NamedTuple):
+    """A snapshot, and how far into its epoch it was taken.
+
+    With no batches, it is what an earlier epoch left behind.
+    """
+
+    # Pickling is far quicker than `deepcopy`, and most snapshots are never looked at.
+    frozen: bytes | Snapshot
+    batches: int = 0
+    samples: int = 0
+
+    @classmethod
+    def take(
+        cls, source: object, iterator: object, batches: int, samples: int = 0
+    ) -> SavedState | None:
+        """None if neither the source nor its iterator keeps a state."""
+        if not (keeps_state(source) or keeps_state(iterator)):
+            return None
+        return call_as(SNAPSHOT, lambda: cls.of(_states(source, iterator), batches, samples))
+
+    @classmethod
+    def of(cls, states: Snapshot, batches: int = 0, samples: int = 0) -> SavedState:
+        try:
+            return cls(pickle.dumps(states, pickle.HIGHEST_PROTOCOL), batches, samples)
+        except (pickle.PicklingError, AttributeError, TypeError):  # such as a local class
+            return cls(copy.deepcopy(states), batches, samples)
+
+    def thaw(self) -> Snapshot:
+        """A new copy of the snapshot."""
+        frozen = self.frozen
+        return pickle.loads(frozen) if isinstance(frozen, bytes) else copy.deepcopy(frozen)
+
+
+def keeps_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _states(source: Any, iterator: Any) -> Snapshot:
+    of_source, of_iterator = keeps_state(source), iterator is not source and keeps_state(iterator)
+    return (
+        source.state_dict() if of_source else None,
+        iterator.state_dict() if of_iterator else None,
+    )
+
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Books every moment of a thread's time to one stage, so that the figures of `stats()` add up."""
+"""Books each moment of a thread's time to one activity, so that the figures of `stats()` add up."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from headrace._core.machine import queued_seconds
 
 T = TypeVar("T")
 
-STAGES = (
+ACTIVITIES = (
     "startup",
     "sampler",
     "fetch",
@@ -36,12 +36,12 @@ STAGES = (
     OTHER,
     WAITING,
     CONSUMER,
-) = range(len(STAGES))
+) = range(len(ACTIVITIES))
 
-# Times travel with every batch, so they are one flat list of seconds: the wall time of each stage
-# at `stage`, its CPU time at `CPU + stage`, and the thread's wait for a core at `QUEUED`.
+# Times travel with every batch, so they are one flat list of seconds: an activity's wall time at
+# its number, its CPU time at `CPU` plus that, and the thread's wait for a core at `QUEUED`.
 Times = list[float]
-CPU = len(STAGES)
+CPU = len(ACTIVITIES)
 QUEUED = 2 * CPU
 
 # Reading the CPU clock is a system call. A stretch as brief as this is taken to have computed.
@@ -54,7 +54,7 @@ def no_times() -> Times:
 
 
 class _Calls(threading.local):
-    """For each stage, the wall and CPU time of this thread's `call_as`, until it is booked."""
+    """For each activity, the wall and CPU time of this thread's `call_as`, until it is booked."""
 
     def __init__(self) -> None:
         self.spent: dict[int, tuple[float, float]] = {}
@@ -64,23 +64,23 @@ _calls = _Calls()
 
 
 class Stopwatch:
-    """One thread's clock. It is always in some stage, and adds that stage's time to `times`."""
+    """One thread's clock. It is always in some activity, whose time it adds to `times`."""
 
     def __init__(self, times: Times | None = None) -> None:
         self.times = no_times() if times is None else times
         self.restart(OTHER)
 
-    def restart(self, stage: int) -> None:
-        """Enter `stage`, and drop the time since the last call. Another thread may take over."""
-        self._stage, self._queued = stage, queued_seconds()
+    def restart(self, activity: int) -> None:
+        """Enter `activity`, and drop the time since the last call. Another thread may take over."""
+        self._activity, self._queued = activity, queued_seconds()
         self._wall = self._queue_seen = perf_counter()
         self._cpu = thread_time()
 
-    def enter(self, stage: int) -> float:
-        """Leave the current stage for another. Returns the seconds since the last call."""
-        now, left, times = perf_counter(), self._stage, self.times
+    def enter(self, activity: int) -> float:
+        """Leave the current activity for another. Returns the seconds since the last call."""
+        now, left, times = perf_counter(), self._activity, self.times
         cpu = seconds = now - self._wall
-        self._stage, self._wall = stage, now
+        self._activity, self._wall = activity, now
         if seconds < _BRIEF_SECONDS:
             self._cpu += seconds
         else:
@@ -95,7 +95,7 @@ class Stopwatch:
         return seconds
 
     def move(self, source: int, target: int, seconds: float, cpu: float = 0.0) -> None:
-        """Book part of one stage's time to another, such as a transform that ran inside a fetch."""
+        """Book part of one activity's time to another, such as a transform inside a fetch."""
         times = self.times
         for offset, amount in ((0, seconds), (CPU, cpu)):
             amount = min(amount, times[offset + source])
@@ -104,9 +104,9 @@ class Stopwatch:
 
     def explain_waiting(self, helper: Sequence[float]) -> None:
         """Book the time spent waiting for a helper thread to what the helper was doing."""
-        for stage in (STARTUP, FETCH, SNAPSHOT):
-            self.move(WAITING, stage, helper[stage])
-            self.times[CPU + stage] += helper[CPU + stage]
+        for activity in (STARTUP, FETCH, SNAPSHOT):
+            self.move(WAITING, activity, helper[activity])
+            self.times[CPU + activity] += helper[CPU + activity]
 
     def count_queueing(self) -> None:
         """Now and then, add the wait for a core. That reads a file, and so lets go of the GIL."""
@@ -120,10 +120,10 @@ class Stopwatch:
         return times
 
 
-def call_as(stage: int, function: Callable[..., T], *arguments: object) -> T:
-    """Call `function`, and have this thread's stopwatch book it to `stage`, not the current one."""
+def call_as(activity: int, function: Callable[..., T], *arguments: object) -> T:
+    """Call `function`, and have this thread's stopwatch book it to `activity`."""
     began, cpu_began = perf_counter(), thread_time()
     result = function(*arguments)
-    seconds, cpu = _calls.spent.get(stage, (0.0, 0.0))
-    _calls.spent[stage] = seconds + perf_counter() - began, cpu + thread_time() - cpu_began
+    seconds, cpu = _calls.spent.get(activity, (0.0, 0.0))
+    _calls.spent[activity] = seconds + perf_counter() - began, cpu + thread_time() - cpu_began
     return result

@@ -88,14 +88,19 @@ class IteratorBase(_BaseDataLoaderIter):
     def __init__(self) -> None:
         """Leaves out torch's constructor, which sets up torch's engine."""
 
-    def rewind(self, loader: Any) -> None:
+    @property
+    def is_reusable(self) -> bool:
+        """Whether its workers can serve another epoch."""
+        raise NotImplementedError
+
+    def rewind(self, reported_length: int | None) -> None:
         raise NotImplementedError
 
     def close(self) -> None:
         raise NotImplementedError
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        _uncompiled(self.rewind)(loader)
+        _uncompiled(self.rewind)(reported_length(loader))
 
     def _shutdown_workers(self) -> None:
         self.close()
@@ -106,6 +111,12 @@ class LoaderBase(DataLoader[T_co]):
 
     def _new_iterator(self) -> IteratorBase:
         raise NotImplementedError
+
+    def __iter__(self) -> _BaseDataLoaderIter:
+        if isinstance(kept := self._iterator, IteratorBase) and not kept.is_reusable:
+            kept.close()
+            drop_persistent_iterator(self)
+        return super().__iter__()
 
     def _get_iterator(self) -> _BaseDataLoaderIter:
         return _uncompiled(self._new_iterator)()

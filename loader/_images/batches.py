@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
 
 from headrace._core.context import BatchContext
-from headrace._core.decoder import BatchDecoder, DecodePlan, Keep, Upload
+from headrace._core.decoder import BatchDecoder, Keep, Send
 from headrace._core.messages import Line, Result, Uncollated, add_note, show
 from headrace._core.scoped import call_with
 from headrace._core.seeds import seeded
@@ -24,7 +24,7 @@ from headrace._images.program import Program
 from headrace._images.record import collation, methods, pillow, shortcuts, tensor, torchvision
 from headrace._images.record.collation import Tape
 from headrace._images.record.image import DeferredImage
-from headrace._images.record.recording import Cell, Recorder, Recording, collating, fill
+from headrace._images.record.recording import Cell, Recording, Setup, collating, fill
 from headrace._images.record.tensor import DeferredTensor
 from headrace._images.run.cpu import Renderer, Report
 from headrace._images.run.packing import Packed, pack
@@ -56,9 +56,6 @@ class ImageSettings:
             each[0].hw_decoder_load,
         )
 
-    def needs_stage(self, device: torch.device | None) -> bool:
-        return self.insists or dali.gpu_or_none(device) is not None
-
 
 @cache
 def _install_hooks() -> None:
@@ -71,7 +68,7 @@ def _install_hooks() -> None:
 class ImageBatches:
     """Implements `Decoder`."""
 
-    plan: DecodePlan
+    device: torch.device | None
     settings: ImageSettings
     collate_fn: Callable[[Any], Any]
     batched: bool = True
@@ -79,14 +76,17 @@ class ImageBatches:
     threads: int = 1
     store: Store | None = None
     noun: str = "sample"
+    collates_in: Literal["worker", "stage", "next"] = "worker"
+    prepares: bool = False
     # Set by the stage when its graph has failed. It is in shared memory, so every worker sees it.
     _graph_failed: Tensor | None = field(default=None, init=False)
     _previous_cells: list[weakref.ref[Cell]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
+        self.in_stage = self.settings.insists or dali.gpu_or_none(self.device) is not None
         codec = self.settings.uses_dali, self.settings.threads or self.threads
         self._renderer = CachedRenderer(*codec, self.store) if self.store else Renderer(*codec)
-        if self.plan.in_stage and not self.settings.insists:
+        if self.in_stage and not self.settings.insists:
             self._graph_failed = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
         self._install()
 
@@ -95,8 +95,8 @@ class ImageBatches:
         self._install()  # A spawned worker starts without the hooks.
 
     def begin(self, batch: BatchContext) -> Recording:
-        options = self.plan.in_stage, bool(self.store), self.settings.max_pixels, self.noun
-        return Recording(Recorder(self._renderer, *options), batch)
+        options = self.in_stage, bool(self.store), self.settings.max_pixels, self.noun
+        return Recording(Setup(self._renderer, *options), batch)
 
     def prepare(self, sample: Any) -> Any:
         return sample
@@ -108,7 +108,7 @@ class ImageBatches:
         recording.tape = tape = Tape(recording)
         try:
             collated: Any = Uncollated(samples, batch.collate_key)
-            if not self.plan.collates_late:
+            if self.collates_in == "worker":
                 with seeded(batch.collate_key if batch.seeds_samples else None):
                     given = samples if self.batched else samples[0]
                     collated = call_with(collating, recording, self.collate_fn, given)
@@ -126,7 +126,7 @@ class ImageBatches:
         self._fill_kept()
         self._renderer.close()
 
-    def open_stage(self, device: torch.device | None, upload: Upload, keep: Keep) -> BatchDecoder:
+    def open_stage(self, device: torch.device | None, upload: Send, keep: Keep) -> BatchDecoder:
         flag, options = self._graph_failed, (self.settings.threads, self.settings.hw_decoder_load)
         give_up = None if flag is None else lambda: flag.numpy().fill(True)
         return ImageStage(dali.gpu_or_none(device), upload, keep, *options, give_up)
@@ -146,12 +146,12 @@ class ImageBatches:
         """The batch, or else what the stage needs to make it."""
         found = find(batch, (DeferredImage, DeferredTensor), objects=True)
         # A PIL image cannot live on a GPU.
-        here = [each for each in found if isinstance(each, DeferredImage) or not self.plan.in_stage]
+        here = [each for each in found if isinstance(each, DeferredImage) or not self.in_stage]
         fill([each._cell for each in here if each._cell], self._renderer, report)
         for image in here:
             if isinstance(image, DeferredImage):
                 image.getim()
-        if self.plan.in_stage:
+        if self.in_stage:
             return self._pack(batch, tape, report)
         return replace(batch, DeferredTensor, tensor.real, objects=True) if found else batch
 
@@ -183,7 +183,7 @@ class ImageBatches:
         # A miss must give the bits of a hit, which a GPU's decoder would not.
         graph = self.settings.uses_dali and not (self._graph_failed or self.store)
         plan = make_plan(tape.columns, in_stage=True, graph=graph)
-        place = "stage, on the GPU" if dali.gpu_or_none(self.plan.device) else "stage"
+        place = "stage, on the GPU" if dali.gpu_or_none(self.device) else "stage"
         report.lines.update(outline(plan, place))
         return pack(batch, plan, tape.steps, len(tape.results), self._renderer, report)
 

@@ -11,11 +11,10 @@ import torch
 from PIL import Image, ImageOps
 from torch.utils.data import default_collate
 
+from headrace._config import Device, available_device, check_choice, check_count
 from headrace._core import context
 from headrace._core.context import BatchContext, SampleContext
-from headrace._core.decoder import DecodePlan
 from headrace._core.messages import Result
-from headrace._core.options import Device, available_device, check_choice, check_count
 from headrace._core.scoped import call_with
 from headrace._core.seeds import seeded
 from headrace._images.batches import ImageBatches, ImageSettings
@@ -155,8 +154,7 @@ class ImageDecoder:
             """They may differ in size."""
             return [torch.stack([each]) if torch.is_tensor(each) else each for each in samples]
 
-        plan = DecodePlan(device, settings.needs_stage(device), "worker")
-        with closing(ImageBatches(plan, settings, collate)) as batches, seeded(("trial",)):
+        with closing(ImageBatches(device, settings, collate)) as batches, seeded(("trial",)):
             return batches.describe(dict(_load(batches, on_blank_image, range(_TRIALS)).lines))
 
 
@@ -177,16 +175,15 @@ class _Standalone:
 
     def __init__(self, settings: ImageSettings, device: torch.device | None) -> None:
         self._gpu = gpu = dali.gpu_or_none(device)
-        plan = DecodePlan(device, settings.needs_stage(device), "worker")
         self._batches = ImageBatches(
-            plan, settings, _stack, threads=dali.default_threads(), noun="image"
+            device, settings, _stack, threads=dali.default_threads(), noun="image"
         )
         self._kept: list[object] = []
         self._stage = self._batches.open_stage(device, lambda each: each.to(gpu), self._kept.append)
 
     def run(self, decoder: ImageDecoder, images: Sequence[Any]) -> torch.Tensor:
         result = _load(self._batches, decoder, images)
-        if self._batches.plan.in_stage:
+        if self._batches.in_stage:
             result = self._stage.start(result)()
             if self._gpu is not None:  # The caller may use the batch on any stream.
                 torch.cuda.current_stream(self._gpu).synchronize()

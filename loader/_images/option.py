@@ -15,64 +15,51 @@ from torch.utils.data import (
     default_convert,
     get_worker_info,
 )
-from torch.utils.data.dataloader import DataLoader
 from torchvision.datasets import DatasetFolder
 
+from headrace._config import Config, parse_device
 from headrace._core.context import BatchContext
-from headrace._core.decoder import DecodePlan, Decoder
+from headrace._core.decoder import Decoder
 from headrace._core.messages import Line, Result
-from headrace._core.options import Options, parse_device
 from headrace._core.stopwatch import COLLATE, call_as
-from headrace._fetch.datasets import is_async
 from headrace._images.batches import ImageBatches, ImageSettings
 from headrace._images.cache.store import Store
 from headrace._images.codecs import dali
 from headrace._images.decoder import ImageDecoder
 from headrace._images.fields import transform_field
-from headrace._images.graph_batches import GraphBatches
-from headrace._images.graph_decoder import GraphDecoder
+from headrace._images.graph_decoder import GraphBatches, GraphDecoder
 from headrace._images.plan import BY_GROUP, EARLY
 
 # Bounds on the search for `ImageDecoder`s inside a dataset, which may hold millions of paths.
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 32
 
 
-def decoder_for(
-    loader: DataLoader[Any], options: Options, store: Store | None, is_first: bool
-) -> Decoder:
+def decoder_for(config: Config, store: Store | None, is_first: bool) -> Decoder:
     """`is_first` says that the loader has not delivered a batch yet."""
-    given, batched = options.decode, loader.batch_sampler is not None
-    is_custom = loader.collate_fn is not (default_collate if batched else default_convert)
-    collate_fn = partial(call_as, COLLATE, loader.collate_fn) if is_custom else loader.collate_fn
+    given, batched = config.decode, config.batched
+    is_custom = config.collate_fn is not (default_collate if batched else default_convert)
+    collate_fn = partial(call_as, COLLATE, config.collate_fn) if is_custom else config.collate_fn
     if isinstance(given, GraphDecoder):
         if store is not None:
             raise ValueError("cache cannot see into a GraphDecoder: leave one of the two out")
-        plan = DecodePlan(_device(options, [given]), True, "next" if is_custom else "stage")
-        graph = given._define, given._inputs, given._outputs
-        return GraphBatches(plan, *graph, collate_fn, batched, options.on_error)
+        graph = given._define, given._inputs, given._outputs, collate_fn, batched, config.on_error
+        return GraphBatches(_device(config, [given]), "next" if is_custom else "stage", *graph)
 
-    folders = list(_folders(loader.dataset)) if given is True else []
+    folders = list(_folders(config.dataset)) if given is True else []
     if given is True:
         for_field = None
         named = [each.transform for each in folders if isinstance(each.transform, ImageDecoder)]
     else:
         for_field = given if isinstance(given, ImageDecoder) else ImageDecoder(given)
         named = [for_field]
-    decoders = [*named, *_decoders_in(loader.dataset)]
+    decoders = [*named, *_decoders_in(config.dataset)]
     settings = ImageSettings.combined([decoder._settings for decoder in decoders])
-    device = _device(options, named)
-    in_stage = settings.needs_stage(device)
-    threaded = (
-        (options.worker_type == "thread" and loader.num_workers > 0)
-        or options.item_concurrency > 1
-        or is_async(loader.dataset)
-    )
-    # On threads, the draws of a `collate_fn` would depend on their timing.
-    is_late = is_custom and threaded
-    plan = DecodePlan(device, in_stage, "next" if is_late else "worker", for_field is not None)
-    threads = 1 if loader.num_workers else dali.default_threads()
+    threads = 1 if config.num_workers else dali.default_threads()
     return _LoaderImages(
-        *(plan, settings, collate_fn, batched, threads, store),
+        *(_device(config, named), settings, collate_fn, batched, threads, store),
+        # On threads, the draws of a `collate_fn` would depend on their timing.
+        collates_in="next" if is_custom and (config.threaded or config.has_lanes) else "worker",
+        prepares=for_field is not None,
         for_field=for_field,
         folders=[(folder, _parts(folder)) for folder in folders],
         is_unproven=is_first and not decoders,
@@ -120,7 +107,7 @@ class _LoaderImages(ImageBatches):
     def describe(self, lines: Mapping[Line, int]) -> list[str]:
         if lines or self.for_field is None:
             return super().describe(lines)
-        return self.for_field._describe(self.settings, self.plan.device)
+        return self.for_field._describe(self.settings, self.device)
 
 
 def _no_gain(result: Result) -> str | None:
@@ -133,12 +120,10 @@ def _no_gain(result: Result) -> str | None:
     return next((text for rank, text in lines if rank == EARLY), nothing)
 
 
-def _device(
-    options: Options, decoders: Sequence[ImageDecoder | GraphDecoder]
-) -> torch.device | None:
+def _device(config: Config, decoders: Sequence[ImageDecoder | GraphDecoder]) -> torch.device | None:
     devices = [decoder._device for decoder in decoders if decoder._device is not None]
-    if options.device is not None:
-        devices.insert(0, parse_device(options.device))
+    if config.device is not None:
+        devices.insert(0, parse_device(config.device))
     indexed = [device for device in devices if device.index is not None]
     if len({device.type for device in devices}) > 1 or len(set(indexed)) > 1:
         names = " and ".join(dict.fromkeys(map(str, devices)))

@@ -17,7 +17,7 @@ from headrace._images.codecs.files import File
 from headrace._images.kernels import geometry, tensors
 from headrace._images.kernels.kernel import Kernel
 from headrace._images.pixels import Box, Shape, Size
-from headrace._images.program import Op, Program, Source
+from headrace._images.program import Op, Origin, Program
 
 # The filters that the stage's graph has. Past this ratio one grows too wide for a GPU.
 GRAPH_FILTERS, _STEEPEST = ("bilinear", "bicubic", "lanczos"), 64
@@ -34,7 +34,7 @@ DECODED, ALONE, BY_GROUP, EARLY = range(4)
 class Cut(NamedTuple):
     """What the CPU does to one image: it takes a window of the source, and makes each op's call."""
 
-    source: Source
+    source: Origin
     window: Box
     ops: Sequence[Op]
 

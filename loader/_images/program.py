@@ -30,7 +30,7 @@ def crop_op(box: Box) -> Op:
 
 
 @dataclass(eq=False, slots=True)
-class Source:
+class Origin:
     """A file, or pixels in memory that nobody changes."""
 
     content: File | Pixels
@@ -51,7 +51,7 @@ class Source:
 class Program:
     """The result of `op` on `parent`, or else the source itself. It never changes."""
 
-    source: Source
+    source: Origin
     shape: Shape
     # None for a PIL image.
     dtype: torch.dtype | None = None
@@ -67,7 +67,7 @@ class Program:
     def crop(self, box: Box) -> Program:
         return self.then(crop_op(box), (self.shape[0], box[2], box[3]))
 
-    def starting_at(self, head: Program, source: Source) -> Program:
+    def starting_at(self, head: Program, source: Origin) -> Program:
         """The same image, from a source that holds the pixels of its ancestor `head`."""
         if self is head or self.parent is None:
             return Program(source, self.shape, self.dtype)

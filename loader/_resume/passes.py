@@ -1,15 +1,13 @@
 """What `iter()` gives on a `StatefulDataLoader`."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils.data.dataloader import DataLoader
 
 from headrace._core import torch_private
-from headrace._pipeline.iterator import LoaderIterator
+from headrace._engine.iterator import LoaderIterator
 from headrace._resume.ranks import ranks_of, refuse_shared_order
 from headrace._resume.run import Run
 from headrace._resume.task_source import SavedPosition
@@ -21,14 +19,11 @@ class Pass(torch_private.IteratorBase):
     A new one is made for each `iter()`, also where persistent workers keep one `LoaderIterator`.
     """
 
-    def __init__(
-        self, loader: DataLoader[Any], run: Run, skip: int, iterate: Callable[[], object]
-    ) -> None:
-        self._loader = weakref.ref(loader)
-        self._run, self._skip = run, skip
+    def __init__(self, run: Run, sampler: object, skip: int, iterate: Callable[[], object]) -> None:
+        self._run, self._sampler, self._skip = run, sampler, skip
         self._is_read_ahead = run.reads_ahead
         self._asked = 0
-        self._start(loader)
+        self._start()
         self._iterator = cast(LoaderIterator, iterate())
 
     def __len__(self) -> int:
@@ -48,32 +43,30 @@ class Pass(torch_private.IteratorBase):
     def close(self) -> None:
         self._iterator.close()
 
-    def _start(self, loader: DataLoader[Any]) -> None:
-        ranks = ranks_of(self._run, torch_private.index_sampler(loader))
-        self.bookmark = self._run.start(self, self._skip, ranks.num_replicas > 1)
+    def _start(self) -> None:
+        has_other_ranks = ranks_of(self._run, self._sampler).num_replicas > 1
+        self.bookmark = self._run.start(self, self._skip, has_other_ranks)
 
     def _prepare(self) -> None:
-        run, bookmark, loader = self._run, self.bookmark, self._loader()
+        run, bookmark, iterator = self._run, self.bookmark, self._iterator
         if bookmark.reader is None:
             raise StopIteration
-        if self._iterator.is_closed or loader is None:
+        if iterator.is_closed:
             return
-        is_displaced = run.reading is not bookmark
+        is_displaced, tasks = run.reading is not bookmark, cast(SavedPosition, iterator.tasks)
         name = run.name if run.name and run.name.holds_for_unread else bookmark.name
         if name and name is not bookmark.name and not (self._asked or is_displaced):
             if name.epoch == bookmark.position.epoch:
                 bookmark.name, bookmark.is_aside = name, False
             else:
                 bookmark.reader = None
-                self._start(loader)
-                self._iterator.rewind(loader)
-        elif is_displaced or run.has_lost_epoch:
-            tasks = cast(SavedPosition, self._iterator.tasks)
-            if tasks.take_up(bookmark):
-                self._iterator.rewind(loader)
+                self._start()
+                iterator.rewind(iterator.reported_length)
+        elif (is_displaced or run.has_lost_epoch) and tasks.take_up(bookmark):
+            iterator.rewind(iterator.reported_length)
         if self._asked and not self._is_read_ahead:
             run.confirm(bookmark)
         if self._asked == 1 + self._is_read_ahead:
             # A look is let pass, since the loader may be about to go to a framework that splits it.
-            refuse_shared_order(run, torch_private.index_sampler(loader))
+            refuse_shared_order(run, self._sampler)
         self._asked += 1

@@ -6,7 +6,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from headrace._core.messages import Progress
-from headrace._core.snapshots import SavedState
+from headrace._core.sources import SavedState
 
 # For each earlier pass over a sampler: its epoch, and how many times the sampler was read.
 History = tuple[tuple[int, int], ...]

@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
+from headrace._config import Config
 from headrace._core import seeds
-from headrace._core.snapshots import SavedState
+from headrace._core.sources import SavedState
 from headrace._resume.positions import Position
 from headrace._resume.sampling import SamplerPass
 from headrace.samplers._ranks import Claim
@@ -27,7 +28,7 @@ _MOST_LOOKS = 10
 
 
 @dataclass(eq=False)
-class Name:
+class NamedEpoch:
     """One call of `set_epoch`."""
 
     epoch: int
@@ -40,7 +41,7 @@ class Bookmark:
     """The position of one pass, or of a state that was loaded."""
 
     position: Position
-    name: Name | None = None
+    name: NamedEpoch | None = None
     is_look: bool = False
     # A look that does not count, and that nobody chose a start for. It leaves no trace.
     is_aside: bool = False
@@ -98,12 +99,12 @@ class Run:
     _counted: Bookmark
     _passes: tuple[Bookmark, ...]  # The one that was read last comes last.
 
-    def __init__(self, seed: int | None, save_every: int, ranks: Claim) -> None:
-        self.given_seed = self.seed = seed
-        self.given_ranks = ranks
+    def __init__(self, config: Config) -> None:
+        self.given_seed = self.seed = None if config.seed is None else int(config.seed)
+        self.given_ranks = Claim.checked(config.rank, config.num_replicas)
         # Workers take a stream's state once in this many batches. With 0, only at its end.
-        self.save_every = save_every
-        self.name: Name | None = None
+        self.save_every = int(config.snapshot_every_n_steps or 0)
+        self.name: NamedEpoch | None = None
         self._named_at: tuple[Bookmark, int] | None = None
         self._names_epochs = False
         self._looks = 0
@@ -136,7 +137,7 @@ class Run:
         last = self.reading
         if last.is_look and last.position.batches and epoch != last.position.epoch:
             self._counted = self._counted if last.is_aside else last  # It was a short epoch.
-        self.name, self._names_epochs, self._looks = Name(epoch, holds_for_unread), True, 0
+        self.name, self._names_epochs, self._looks = NamedEpoch(epoch, holds_for_unread), True, 0
         followed = self._followed()
         self._named_at = followed, followed.position.batches
 

@@ -12,8 +12,7 @@ from torch.utils import data
 from headrace._core import keys
 from headrace._core.scoped import as_own_call
 from headrace._core.seeds import derive, draw, generators_kept, seed_generators
-from headrace._core.snapshots import SavedState
-from headrace._core.sources import END, Source
+from headrace._core.sources import END, SavedState, Source
 from headrace._resume.positions import Position, checksum
 
 T = TypeVar("T")
@@ -64,7 +63,7 @@ def source_of(sampler: Any) -> Any:
     return sampler.sampler if type(sampler) is data.BatchSampler else sampler
 
 
-class SamplerPlace(NamedTuple):
+class SamplerProgress(NamedTuple):
     """What the sampler's side of the position becomes when a batch is delivered."""
 
     saved: SavedState | None = None  # None leaves the earlier state in place
@@ -97,7 +96,7 @@ class SamplerPass(Source[Any]):
         # Our samplers have small states, and need the latest one to resume on other ranks.
         self._save_every = save_every if self.has_state and not is_stock(sampler) else 1
 
-    def pull(self) -> tuple[Any, SamplerPlace] | None:
+    def pull(self) -> tuple[Any, SamplerProgress] | None:
         """The next batch's indices, or None after the last."""
         if self._ahead is END:
             return None
@@ -142,21 +141,21 @@ class SamplerPass(Source[Any]):
         # A sampler that has run out may have rewound itself, so it is not read again.
         self._ahead = END if position.finished else self.read()
 
-    def _pull(self) -> tuple[Any, SamplerPlace]:
+    def _pull(self) -> tuple[Any, SamplerProgress]:
         indices = self.read() if self._ahead is _UNREAD else self._ahead
         self._ahead = END if indices is END else _UNREAD
         self._pulled += indices is not END
         if indices is END or (every := self._save_every) is None:
-            return indices, SamplerPlace()
+            return indices, SamplerProgress()
         return indices, self._look_ahead(saves=every > 0 and self._pulled % every == 0)
 
-    def _look_ahead(self, saves: bool) -> SamplerPlace:
+    def _look_ahead(self, saves: bool) -> SamplerProgress:
         saved = self.state() if saves and self._ahead is not END else None
         if self._ahead is not END:
             self._ahead = self.read()
         if self._ahead is not END:
-            return SamplerPlace(saved)
-        return SamplerPlace(SavedState.take(self.holder, self.iterator, self._pulled), True)
+            return SamplerProgress(saved)
+        return SamplerProgress(SavedState.take(self.holder, self.iterator, self._pulled), True)
 
     def _isolated(self, function: Callable[..., T], *arguments: object) -> T:
         """Call it with the sampler's draws kept apart from the program's."""

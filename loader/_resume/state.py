@@ -5,14 +5,15 @@ import reprlib
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset
-from torch.utils.data.dataloader import DataLoader
 
-from headrace._core import torch_private
+from headrace._config import Config
 from headrace._core.messages import Progress
-from headrace._core.snapshots import SavedState, keeps_state
+from headrace._core.sources import SavedState, keeps_state
+from headrace._engine.auto import AutoCount
 from headrace._resume.positions import Position
 from headrace._resume.ranks import ranks_of, recorded_ranks
 from headrace._resume.run import Run
@@ -24,21 +25,21 @@ VERSION = 3
 _PART = "headrace rank"
 
 
-def save(loader: DataLoader[Any], run: Run) -> dict[str, Any]:
+def save(config: Config, run: Run) -> dict[str, Any]:
     # `torch.distributed.checkpoint` loads the keys that a fresh state has, and looks inside dicts
     # and lists. So every version has these keys, and whatever varies is inside a tuple.
     position = run.current()
     has_read = position.batches and not position.restored
-    if has_read and keeps_state(loader.dataset) and not position.workers:
+    if has_read and keeps_state(config.dataset) and not position.workers:
         raise RuntimeError(
-            f"the state of {type(loader.dataset).__name__} cannot be saved, since it loads "
+            f"the state of {type(config.dataset).__name__} cannot be saved, since it loads "
             "several batches at once: use worker processes, without item_concurrency or async"
         )
-    rank, world_size = recorded_ranks(run, torch_private.index_sampler(loader))
+    rank, world_size = recorded_ranks(run, config.index_sampler)
     state = {
         "version": 2 if run.is_old else VERSION,
-        "seed": run.seed_from(loader.generator),
-        **_settings(loader),
+        "seed": run.seed_from(config.generator),
+        **_settings(config),
         "rank": rank,
         "world_size": world_size,
         "epoch": position.epoch,
@@ -64,7 +65,7 @@ def is_rank_part(value: object) -> bool:
     return type(value) in (tuple, list) and len(value) == 3 and str(value[0]) == _PART  # type: ignore[arg-type, index]
 
 
-def own_part(state: Any) -> Any:
+def _own_part(state: Any) -> Any:
     """This process's own state if it is there, and otherwise whichever the common keys hold."""
     process, processes = find_ranks()
     if not isinstance(state, Mapping) or processes == 1:
@@ -75,13 +76,30 @@ def own_part(state: Any) -> Any:
     return {**state, "is_mixed": True} if state else state
 
 
-def load(state: Any, loader: DataLoader[Any], run: Run) -> Position:
-    """Raises `ValueError`, and changes nothing, if the state is damaged or does not fit."""
+def load(state: Any, config: Config, run: Run) -> int:
+    """Returns the number of workers to go on with, which under "auto" may be the state's.
+
+    Raises `ValueError`, and changes nothing, if the state is damaged or does not fit.
+    """
+    state = _own_part(state)
+    if isinstance(state, Mapping) and not state:
+        run.load(None)
+        return config.num_workers
     _check_form(state)
+    if isinstance(config.num_workers, AutoCount) and state["stream_workers"] is not None:
+        count = AutoCount(state["stream_workers"], "as in the state that was loaded", is_final=True)
+        config = replace(config, num_workers=count)
+    run.load(_position(state, config, run))
+    run.seed, run.is_old = state["seed"], state["version"] < VERSION
+    run.has_borrowed_seed = state["rank"] != recorded_ranks(run, config.index_sampler).rank
+    return config.num_workers
+
+
+def _position(state: Mapping[str, Any], config: Config, run: Run) -> Position:
     is_old = state["version"] < VERSION
     if state["version"] == 1:
-        state = _from_version_1(state, loader)
-    sampler, history = torch_private.index_sampler(loader), state["history"]
+        state = _from_version_1(state, config)
+    sampler, history = config.index_sampler, state["history"]
     rank, world_size = find_ranks() if is_old else ranks_of(run, sampler)
     is_own = (state["rank"], state["world_size"]) == (rank, world_size) and "is_mixed" not in state
     position = Position(
@@ -102,17 +120,17 @@ def load(state: Any, loader: DataLoader[Any], run: Run) -> Position:
     )
     if run.given_seed is not None:
         _require_equal("seed", state["seed"], run.given_seed)
-    _check_fit(state, position, loader, world_size)
+    _check_fit(state, position, config, world_size)
     if not (is_old or run.seed_order or state.get("is_swapped")):
         _check_order(position, sampler, state["seed"])
     if state["rank"] == rank or not any(worker.saved for worker in position.workers):
         return position
     # A dataset's own state is of no use on another rank. Lightning used to keep only rank 0's.
-    if not is_old or isinstance(loader.dataset, IterableDataset):
+    if not is_old or config.streaming:
         _require_equal("rank", state["rank"], rank)
     warnings.warn(
         f"Rank {rank} resumes from a state of rank {state['rank']}. It gets the right indices, but "
-        f"its {type(loader.dataset).__name__} starts without a state.",
+        f"its {type(config.dataset).__name__} starts without a state.",
         RuntimeWarning,
         stacklevel=3,
     )
@@ -127,11 +145,11 @@ def _read(written: Any) -> SavedState | None:
     return written and SavedState.of((written[0], written[1]), *written[2:])
 
 
-def _from_version_1(state: Mapping[str, Any], loader: DataLoader[Any]) -> dict[str, Any]:
+def _from_version_1(state: Mapping[str, Any], config: Config) -> dict[str, Any]:
     """Version 1 took every state after every batch, and none of a map-style dataset."""
     sampler, workers = state["sampler"], state["stream_workers"]
-    if workers is None and not isinstance(loader.dataset, IterableDataset):
-        workers = _settings(loader)["stream_workers"]
+    if workers is None and not config.streaming:
+        workers = _settings(config)["stream_workers"]
     return {
         **state,
         "sampler": sampler and (*sampler, state["batches"], 0),
@@ -140,45 +158,45 @@ def _from_version_1(state: Mapping[str, Any], loader: DataLoader[Any]) -> dict[s
     }
 
 
-def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
-    dataset = loader.dataset
+def _settings(config: Config) -> dict[str, Any]:
+    dataset = config.dataset
     try:
-        length = len(dataset)  # type: ignore[arg-type]
+        length = len(dataset)
     except (TypeError, NotImplementedError):
         length = None
     depends_on_workers = isinstance(dataset, IterableDataset) or keeps_state(dataset)
     return {
         "dataset_length": length,
-        "batch_size": getattr(loader.batch_sampler, "batch_size", None),
-        "drop_last": loader.drop_last,
-        "stream_workers": int(loader.num_workers) if depends_on_workers else None,
+        "batch_size": getattr(config.index_sampler, "batch_size", None) if config.batched else None,
+        "drop_last": config.drop_last,
+        "stream_workers": int(config.num_workers) if depends_on_workers else None,
     }
 
 
 def _check_fit(
-    state: Mapping[str, Any], position: Position, loader: DataLoader[Any], world_size: int
+    state: Mapping[str, Any], position: Position, config: Config, world_size: int
 ) -> None:
     # A count of batches means nothing with another batch size or another number of ranks.
     # The sampler's own state holds its place without one.
     needs_count = position.sampler is None or position.sampler.batches != position.batches
-    for name, ours in _settings(loader).items():
+    for name, ours in _settings(config).items():
         if name != "batch_size" or (needs_count and (position.batches or position.history)):
             _require_equal(name, state[name], ours)
     if needs_count and position.is_midway:
         _require_equal("world_size", state["world_size"], world_size)
-    if not isinstance(loader.dataset, IterableDataset):
-        _check_sampler(position, loader, state["world_size"] == world_size)
+    if not config.streaming:
+        _check_sampler(position, config, state["world_size"] == world_size)
         return
     if position.is_midway:
-        _require_equal("streams", len(position.workers), max(1, loader.num_workers))
-    if type(dataset := loader.dataset).__module__.startswith("headrace."):
+        _require_equal("streams", len(position.workers), max(1, config.num_workers))
+    if type(dataset := config.dataset).__module__.startswith("headrace."):
         for worker in position.workers:  # Our streams can be tried out on a copy.
             if worker.saved:
-                copy.copy(dataset).load_state_dict(worker.saved.thaw()[0])  # type: ignore[attr-defined]
+                copy.copy(dataset).load_state_dict(worker.saved.thaw()[0])
 
 
-def _check_sampler(position: Position, loader: DataLoader[Any], is_same_world: bool) -> None:
-    sampler: Any = torch_private.index_sampler(loader)
+def _check_sampler(position: Position, config: Config, is_same_world: bool) -> None:
+    sampler: Any = config.index_sampler
     source = source_of(sampler)
     if position.sampler is None:
         with suppress(TypeError, NotImplementedError):  # it has no length
@@ -275,6 +293,12 @@ def _fields(version: int) -> dict[str, tuple[Check, str]]:
 
 
 def _check_form(state: object) -> None:
+    if isinstance(state, Mapping) and state.keys() & {"_num_yielded", "_snapshot"}:
+        raise ValueError(
+            "this state was saved by torchdata's StatefulDataLoader, which shuffles and seeds in "
+            "another way, so headrace cannot go on from it. Finish the epoch with torchdata, then "
+            "leave the state out and call set_epoch with the next epoch."
+        )
     if not isinstance(state, Mapping) or not _count(state.get("version")):
         raise ValueError(
             f"expected a dict from state_dict(), with a version, not {reprlib.repr(state)}"

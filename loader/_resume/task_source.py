@@ -8,28 +8,25 @@ from functools import partial
 from typing import Any
 
 from torch.utils.data import IterDataPipe
-from torch.utils.data.dataloader import DataLoader
 
-from headrace._core import keys, torch_private
+from headrace._config import Config
+from headrace._core import keys
+from headrace._core.datasets import enter_epoch, with_set_epoch
 from headrace._core.messages import Begin, Progress, Startup, StreamQuirks, Task
 from headrace._core.seeds import Key, derive, seeded
-from headrace._core.snapshots import SavedState, keeps_state
-from headrace._fetch.config import WorkerConfig
-from headrace._fetch.datasets import enter_epoch, is_async, with_set_epoch
-from headrace._pipeline.auto import AutoCount
-from headrace._pipeline.pitfalls import Pitfalls
-from headrace._pipeline.plan import LoaderPlan
+from headrace._core.sources import SavedState, keeps_state
+from headrace._engine.auto import AutoCount
+from headrace._engine.pitfalls import Pitfalls
+from headrace._engine.workers.schedule import FirstFree, Rotation, Schedule, Ticket
 from headrace._resume.positions import Position
 from headrace._resume.ranks import recorded_ranks
 from headrace._resume.run import Bookmark, Run
 from headrace._resume.sampling import SamplerPass, is_stock, may_carry, source_of
-from headrace._workers.schedule import FirstFree, Rotation, Schedule, Ticket
 
 
-def overlaps(config: WorkerConfig) -> bool:
+def overlaps(config: Config) -> bool:
     """Whether one copy of a map-style dataset may be loading two batches at once."""
-    has_lanes = config.concurrency > 1 or is_async(config.dataset)
-    has_threads = has_lanes or (config.threaded and config.num_workers > 1)
+    has_threads = config.has_lanes or (config.threaded and config.num_workers > 1)
     return config.num_workers > 0 and has_threads and not config.streaming
 
 
@@ -52,10 +49,10 @@ class SavedPosition:
     def errors(self, count: int) -> None:
         self._bookmark.position = self._bookmark.position._replace(errors=count)
 
-    def open(self, loader: DataLoader[Any], config: WorkerConfig) -> Startup:
+    def open(self, config: Config) -> Startup:
         self._config, run = config, self._run
-        self._seed = run.seed_from(loader.generator)
-        rank, count = recorded_ranks(run, torch_private.index_sampler(loader))
+        self._seed = run.seed_from(self._config.generator)
+        rank, count = recorded_ranks(run, self._config.index_sampler)
         self._rank = 0 if run.shares_draws and not run.is_old else rank
         self._has_begun = False
         self._flaw = self._quirks.state_flaw(config.dataset) if self._quirks else None
@@ -64,14 +61,16 @@ class SavedPosition:
         seed = derive(keys.workers(self._seed, self._rank))
         return Startup(seed, None, rank, count, self._quirks and self._quirks.set_up_worker)
 
-    def schedule(self, loader: DataLoader[Any], plan: LoaderPlan) -> Schedule:
+    def schedule(self) -> Schedule:
         """Each process has its own dataset, with any generator in it. So they take fixed turns."""
-        count, config = loader.num_workers, plan.config
+        count, config = self._config.num_workers, self._config
         is_scaled = isinstance(count, AutoCount) and not count.is_final
         if config.streaming or not (is_scaled or config.threaded):
             return Rotation()
         # With `item_concurrency`, a worker needs enough batches in hand to keep every lane busy.
-        return FirstFree(1 + math.ceil((config.concurrency - 1) / (loader.batch_size or 1)))
+        return FirstFree(
+            1 + math.ceil((config.item_concurrency - 1) / (self._config.batch_size or 1))
+        )
 
     def needs_new_workers(self) -> bool:
         run = self._run
@@ -96,19 +95,22 @@ class SavedPosition:
             enter_epoch(dataset, bookmark.position.epoch)
         return restarts
 
-    def begin(self, loader: DataLoader[Any]) -> tuple[list[Begin], int]:
+    def begin(self) -> tuple[list[Begin], int]:
         config, run = self._config, self._run
-        sampler = torch_private.index_sampler(loader)
-        self._pitfalls.begin(loader)
+        sampler = self._config.index_sampler
+        self._pitfalls.begin(self._config)
         if run.seed_order:
             run.seed_order(run, sampler)
-        self._note_sharing(loader, sampler)
+        self._note_sharing(sampler)
         bookmark = run.reading
-        position = self._with_workers(loader, bookmark.position)
+        position = self._with_workers(bookmark.position)
         self._pulled = position.batches
         key = keys.epoch(self._seed, position.epoch, self._rank)
         first = Begin(key, seeded=True, seeds_samples=run.is_old, worker_seed=derive(key))
-        begins = [first._replace(key=each) for each in config.worker_keys(key)]
+        begins = [
+            first._replace(key=each)
+            for each in keys.of_workers(key, config.num_workers, config.streaming)
+        ]
         self._pass: SamplerPass | None = None
         if config.streaming:
             self._slots = next(iter(sampler))
@@ -154,7 +156,7 @@ class SavedPosition:
             batches=batches, workers=workers, restored=False, is_skipped=False, **changes
         )
 
-    def bookmark(self) -> Callable[[], None]:
+    def undoer(self) -> Callable[[], None]:
         return partial(setattr, self._bookmark, "position", self._bookmark.position)
 
     def end(self) -> None:
@@ -165,7 +167,7 @@ class SavedPosition:
             self._run.confirm(bookmark)
             bookmark.reader = None
 
-    def _note_sharing(self, loader: DataLoader[Any], sampler: Any) -> None:
+    def _note_sharing(self, sampler: Any) -> None:
         """Find out whether two passes move each other. If so, cut the earlier one's ties."""
         dataset, before = self._config.dataset, self._run.before
         # A framework splits a stream by a wrapper, which has the stream as its `dataset`.
@@ -174,7 +176,7 @@ class SavedPosition:
         # A sampler that may carry a generator cannot be read again.
         follows_epoch = not (is_stock(sampler) or may_carry(sampler))
         self._shares_its_place = (
-            (loader.persistent_workers and self._config.num_workers > 0)
+            (self._config.persistent_workers and self._config.num_workers > 0)
             or (self._is_in_process and has_cursor)
             or keeps_state(source_of(sampler))
             or (follows_epoch and not self._config.streaming)
@@ -182,12 +184,12 @@ class SavedPosition:
         if self._shares_its_place:
             before.position, before.sampler_pass = before.position.detached(), None
 
-    def _with_workers(self, loader: DataLoader[Any], position: Position) -> Position:
+    def _with_workers(self, position: Position) -> Position:
         """Gives the position an entry for each worker whose progress is followed."""
         config, workers = self._config, position.workers
         count = max(1, config.num_workers) if config.streaming or self._saves_dataset else 0
         # A new worker process starts from the trainer's copy of the dataset, and carries nothing.
-        carries = loader.persistent_workers or self._is_in_process
+        carries = self._config.persistent_workers or self._is_in_process
         if len(workers) != count or not (carries or position.batches or position.finished):
             workers = (Progress(),) * count
         if self._flaw:  # States of version 1 may hold such a state, from inside a user's own class.

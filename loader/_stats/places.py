@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from headrace._core.stopwatch import CPU, QUEUED, STAGES, TRANSPORT, WAITING
-from headrace._pipeline.tally import Tally
+from headrace._core.stopwatch import ACTIVITIES, CPU, QUEUED, TRANSPORT, WAITING
+from headrace._engine.tally import Tally
 
 LOOP, WORKERS, COLLECTOR, DEVICE_STAGE = "loop", "workers", "collector", "device stage"
 
 
-class StageTime(NamedTuple):
-    """The seconds of one stage, and the parts of them in which it ran or was ready to run."""
+class Spent(NamedTuple):
+    """The seconds of one activity, and the parts of them in which it ran or was ready to run."""
 
     seconds: float
     computing: float
@@ -22,13 +22,13 @@ class StageTime(NamedTuple):
         return max(0.0, self.seconds - self.computing - self.no_core)
 
 
-Place = dict[str, StageTime]
+Timings = dict[str, Spent]
 
 
-def places_of(tally: Tally) -> dict[str, Place]:
-    """Each place's stages add up to the loop's time, or for workers to that of all of them."""
+def places_of(tally: Tally) -> dict[str, Timings]:
+    """Each place's activities add up to the loop's time, or for workers to that of all of them."""
     totals = tally.totals()
-    places = {LOOP: _stages(totals.loop)}
+    places = {LOOP: _activities(totals.loop)}
     for name, times, lifetime in (
         (WORKERS, totals.workers, totals.worker_seconds),
         (COLLECTOR, tally.collector, totals.elapsed),
@@ -36,14 +36,14 @@ def places_of(tally: Tally) -> dict[str, Place]:
     ):
         if any(times):
             # A worker that has nothing to do sends nothing, so idle time is whatever is left.
-            place = places[name] = _stages(times)
+            place = places[name] = _activities(times)
             del place["waiting"], place["consumer"]
             idle = max(0.0, lifetime - sum(time.seconds for time in place.values()))
-            place["idle"] = StageTime(idle, 0.0, 0.0)
+            place["idle"] = Spent(idle, 0.0, 0.0)
     return places
 
 
-def _stages(times: Sequence[float]) -> Place:
+def _activities(times: Sequence[float]) -> Timings:
     seconds, cpu = list(times[:CPU]), list(times[CPU:QUEUED])
     # A thread that waits for a message uses the CPU only to read it.
     reading, cpu[WAITING] = min(cpu[WAITING], seconds[WAITING]), 0.0
@@ -53,8 +53,8 @@ def _stages(times: Sequence[float]) -> Place:
     # The wait for a core is known only for the thread as a whole. It falls on those that compute.
     crowding = times[QUEUED] / sum(cpu) if any(cpu) else 0.0
     return {
-        stage: StageTime(float(wall), float(min(wall, used)), _within(used * crowding, wall - used))
-        for stage, wall, used in zip(STAGES, seconds, cpu, strict=True)
+        activity: Spent(float(wall), float(min(wall, used)), _within(used * crowding, wall - used))
+        for activity, wall, used in zip(ACTIVITIES, seconds, cpu, strict=True)
     }
 
 

@@ -1,20 +1,17 @@
 """`Stats`: the figures that the running totals give, and their printed table."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from torch.utils.data.dataloader import DataLoader
-
-from headrace._core.options import Options
-from headrace._core.stopwatch import STAGES
+from headrace._config import Config
+from headrace._core.stopwatch import ACTIVITIES
+from headrace._engine.tally import Tally
 from headrace._images.cache.place import Cache
 from headrace._images.cache.store import hit_rate
-from headrace._pipeline.tally import Tally
-from headrace._stats.diagnosis import Diagnosis
-from headrace._stats.places import Place, places_of
+from headrace._stats.advice import Diagnosis
+from headrace._stats.places import Timings, places_of
 
-# The table leaves out a stage with less than this share of its place's time.
+# The table leaves out an activity with less than this share of its place's time.
 _LEAST_SHOWN = 0.002
 
 
@@ -27,7 +24,7 @@ class Stats:
     samples_per_second: float
     # The share of the time that the training loop spent in the loader.
     wait_share: float
-    # The seconds of each stage, summed over the places.
+    # The seconds of each activity, summed over the places.
     busy: dict[str, float]
     # The mean share of each queue that held a finished batch. None where there is no such queue.
     cpu_queue_fill: float | None
@@ -39,14 +36,14 @@ class Stats:
     bottleneck: str
     advice: str
     # The training loop's time, from each `iter()` to the last `next()` of that epoch.
-    seconds: float = 0.0
-    # The time of each stage in each place: "loop", "workers", "collector" and "device stage".
-    places: dict[str, Place] = field(default_factory=dict)
+    seconds: float
+    # The time of each activity in each place: "loop", "workers", "collector" and "device stage".
+    places: dict[str, Timings]
     # How many workers found nothing in their share of a stream.
-    empty_workers: int = 0
+    empty_workers: int
     # The share of images that came from the cache, and its size. Both are None without one.
-    cache_hit_rate: float | None = None
-    cache_bytes: int | None = None
+    cache_hit_rate: float | None
+    cache_bytes: int | None
 
     def __str__(self) -> str:
         lines = [
@@ -80,26 +77,24 @@ class Stats:
         for name, place in self.places.items():
             whole = sum(time.seconds for time in place.values())
             yield f"{name:<13}{whole:>9.2f}"
-            for stage, time in place.items():
+            for activity, time in place.items():
                 if time.seconds <= _LEAST_SHOWN * whole:
                     continue
                 each = 1000 * time.seconds / max(1, self.batches)
-                row = f"  {stage:<11}{time.seconds:>9.2f}{each:>10.2f}"
-                if stage not in ("waiting", "idle"):
+                row = f"  {activity:<11}{time.seconds:>9.2f}{each:>10.2f}"
+                if activity not in ("waiting", "idle"):
                     parts = (time.computing, 11), (time.waiting, 9), (time.no_core, 9)
                     row += "".join(f"{part / time.seconds:>{width}.0%}" for part, width in parts)
                 yield row + ("  <- bottleneck" if time is slowest else "")
 
 
-def summarise(
-    loader: DataLoader[Any], options: Options, tally: Tally, cache: Cache | None
-) -> Stats:
+def summarise(config: Config, tally: Tally, cache: Cache | None) -> Stats:
     places, seconds = places_of(tally), tally.totals().elapsed
-    diagnosis = Diagnosis(loader, options, tally, places)
+    diagnosis = Diagnosis(config, tally, places)
     busy = {
-        stage: sum(place[stage].seconds for place in places.values() if stage in place)
-        for stage in STAGES
-        if stage != "waiting"
+        activity: sum(place[activity].seconds for place in places.values() if activity in place)
+        for activity in ACTIVITIES
+        if activity != "waiting"
     }
 
     def fill(total: float, depth: int) -> float | None:

@@ -12,7 +12,7 @@ from headrace.samplers._checks import integer
 from ._source import Input, as_stream
 from ._stream import COUNT, Path, Place, Reader, Stream, ended_early
 
-Packed = dict[str, torch.Tensor]
+Example = dict[str, torch.Tensor]
 
 
 def pack(
@@ -22,7 +22,7 @@ def pack(
     field: str = "input_ids",
     eos: int | None = None,
     drop_last: bool = False,
-) -> Stream[Packed]:
+) -> Stream[Example]:
     """Sequences of `length` tokens. A document that does not fit goes on in the next sequence.
 
     Each is a dict of int64 tensors: "input_ids"; "position_ids", which count from 0 in each piece
@@ -40,7 +40,7 @@ def pack(
     return _Pack(as_stream(stream), integer("length", length, 1), field, eos, bool(drop_last))
 
 
-class _Pack(Stream[Packed]):
+class _Pack(Stream[Example]):
     """Its place is the source's before the latest document, and that document's tokens used."""
 
     def __init__(
@@ -53,10 +53,10 @@ class _Pack(Stream[Packed]):
         self._drop_last = drop_last
         self._ramp = np.arange(length, dtype=np.int64)
 
-    def _read(self, epoch: int, place: Place, path: Path) -> Reader[Packed]:
+    def _read(self, epoch: int, place: Place, path: Path) -> Reader[Example]:
         source, previous = self._source._read(epoch, place[0], path), place
 
-        def items() -> Iterator[Packed]:
+        def items() -> Iterator[Example]:
             nonlocal place, previous
             used, room = place[1], self._length
             pieces: list[Tokens] = []
@@ -83,7 +83,7 @@ class _Pack(Stream[Packed]):
 
         return Reader(items(), lambda again: previous if again else place)
 
-    def _sequence(self, pieces: list[Tokens], labelled: list[tuple[int, Tokens]]) -> Packed:
+    def _sequence(self, pieces: list[Tokens], labelled: list[tuple[int, Tokens]]) -> Example:
         ids = _join(pieces)
         labels, positions = ids.copy(), self._ramp[: len(ids)].copy()
         for start, own in labelled:

@@ -11,9 +11,8 @@ from torch.utils.data import IterableDataset
 from headrace._core import context, keys
 from headrace._core.scoped import as_own_call
 from headrace._core.seeds import Key, seeded
-from headrace._core.snapshots import SavedState, keeps_state
-from headrace._core.sources import END, Source, fingerprint
-from headrace._integrations import hugging_face
+from headrace._core.sources import END, SavedState, Source, fingerprint, keeps_state
+from headrace._frameworks import hugging_face
 
 from ._stream import COUNT, FLAG, Path, Place, Reader, Stream, this_worker
 

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from headrace._core import cgroups, machine
+from headrace._core import machine
 
 GIB = 2**30
 LAUNCHERS = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"]
@@ -14,8 +14,8 @@ LAUNCHERS = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER
 @pytest.fixture(autouse=True)
 def container(tmp_path, monkeypatch):
     """Sixteen cores, and a function that writes the control groups."""
-    monkeypatch.setattr(cgroups, "MEMBERSHIPS", tmp_path / "cgroup")
-    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     for name in [*LAUNCHERS, "WORLD_SIZE"]:
         monkeypatch.delenv(name, raising=False)

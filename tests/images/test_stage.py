@@ -13,9 +13,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 from headrace import DataLoader, ImageDecoder
+from headrace._engine.transfer import Upload
 from headrace._images.codecs import dali
 from headrace._images.run.stage import ImageStage
-from headrace._pipeline.cuda import Upload
 from support import needs_cuda, needs_simulated_cuda, run_python
 
 pytestmark = files.dali_must_work

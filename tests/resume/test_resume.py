@@ -319,7 +319,7 @@ def test_a_sampler_that_replays_to_other_indices_is_refused():
 def test_a_stream_that_replays_to_other_samples_is_refused():
     class Unseeded(torch.utils.data.IterableDataset):
         def __iter__(self):
-            return iter(random.SystemRandom().sample(range(10**9), 10))
+            return iter(torch.tensor(random.SystemRandom().sample(range(10**9), 10))[:, None])
 
     _, state = state_after(StatefulDataLoader(Unseeded(), 2, seed=1), 3)
     (resumed := StatefulDataLoader(Unseeded(), 2, seed=1)).load_state_dict(state)

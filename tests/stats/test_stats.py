@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 from torchvision.transforms import v2
 
 from headrace import DataLoader, ImageDecoder, StatefulDataLoader
-from headrace._stats import diagnosis
+from headrace._stats import advice
 from support import wait_until
 
 # The slow stage takes this long for each batch, and the others a few hundred microseconds.
@@ -24,7 +24,7 @@ any_workers = pytest.mark.parametrize("num_workers", [0, 1])
 
 @pytest.fixture(autouse=True)
 def eight_cores(monkeypatch):
-    monkeypatch.setattr(diagnosis, "usable_cores", lambda: 8)
+    monkeypatch.setattr(advice, "usable_cores", lambda: 8)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -16,7 +16,7 @@ from torchvision import tv_tensors
 from headrace._core import torch_private
 from headrace._images.pixels import Pixels
 from headrace._images.plan import BY_GROUP, make_plan, outline
-from headrace._images.program import Program, Source
+from headrace._images.program import Origin, Program
 from headrace._images.record import recording
 from headrace._images.record.hooks import Function, hook
 from headrace._images.record.recording import Cell, Recording
@@ -50,7 +50,7 @@ class Tape:
     """The columns and steps that have yet to be run, and the results of those that have been."""
 
     def __init__(self, current: Recording) -> None:
-        self._recorder, self._report = current.recorder, current.report
+        self._setup, self._report = current.setup, current.report
         self.columns: list[list[Program]] = []
         self.steps: list[Step] = []
         self.results: list[Any] = []
@@ -82,7 +82,7 @@ class Tape:
 
     def mix(self, current: Recording, method: str, args: Sequence[Any], kwargs: Any) -> Any:
         in_place = method in _IN_PLACE.split()
-        if not (self._recorder.in_stage and (self.slot_of(args[0]) or not in_place)):
+        if not (self._setup.in_stage and (self.slot_of(args[0]) or not in_place)):
             return NotImplemented
         arguments, keywords = replace((args, kwargs), Tensor, self._argument)
         if not all(map(_is_plain, (*arguments, *keywords.values()))) or "out" in keywords:
@@ -104,7 +104,7 @@ class Tape:
         self._report.lines.update(outline(plan, "worker"))
         # The libraries' calls must not be recorded again, but the batch's memory is still wanted.
         (own := Context()).run(allocator.set, allocator.get())
-        replay(self.steps, own.run(self._recorder.renderer.run, plan, self._report), self.results)
+        replay(self.steps, own.run(self._setup.renderer.run, plan, self._report), self.results)
         self.columns, self.steps = [], []
 
     def _result(self, current: Recording, number: int) -> Tensor:
@@ -128,7 +128,7 @@ def in_memory(tensor: Any) -> Program | None:
     if not _is_ordinary(tensor) or tensor.ndim != 3:
         return None
     shape = tensor.shape[0], tensor.shape[1], tensor.shape[2]
-    return Program(Source(tensor.clone(), shape, is_cut=True), shape, tensor.dtype)
+    return Program(Origin(tensor.clone(), shape, is_cut=True), shape, tensor.dtype)
 
 
 def _is_ordinary(value: Any) -> bool:

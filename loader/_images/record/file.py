@@ -13,7 +13,7 @@ from PIL.ImageFile import ImageFile
 
 from headrace._images.codecs import jpeg
 from headrace._images.codecs.files import File
-from headrace._images.program import Program, Source
+from headrace._images.program import Origin, Program
 from headrace._images.record import recording
 from headrace._images.record.hooks import Alike
 from headrace._images.record.image import DeferredImage, DeferredPixels, become_plain
@@ -83,7 +83,7 @@ class DeferredFile(DeferredImage, ImageFile, metaclass=_AlikeFile):
             file.is_plain_jpeg = True
             current.latest_jpeg = file
             return file
-        if (added := current.recorder.renderer.vouch(file, current.report.notices.append)) is None:
+        if (added := current.setup.renderer.vouch(file, current.report.notices.append)) is None:
             return None
         self.info.update(added.items())
         return file
@@ -92,7 +92,7 @@ class DeferredFile(DeferredImage, ImageFile, metaclass=_AlikeFile):
 def program_in(file: File, mode: str) -> Program:
     """Any file can be had in RGB, and a grey one in grey."""
     shape = len(mode), file.height, file.width
-    return Program(Source(file, shape), shape)
+    return Program(Origin(file, shape), shape)
 
 
 @cache
@@ -103,7 +103,7 @@ def defer_format(name: str) -> None:
 
 def _open(factory: Callable[..., ImageFile], *arguments: Any) -> ImageFile:
     image, current = factory(*arguments), recording.deferring()
-    if current and (current.recorder.caches or image.format == "JPEG") and current.is_worthwhile():
+    if current and (current.setup.caches or image.format == "JPEG") and current.is_worthwhile():
         image.__class__ = _deferred_class(type(image))
     return image
 

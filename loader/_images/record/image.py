@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 from PIL import Image
 
 from headrace._images.pixels import Array, as_image
-from headrace._images.program import Program, Source
+from headrace._images.program import Origin, Program
 from headrace._images.record.hooks import Alike
 from headrace._images.record.recording import Cell, Recording
 
@@ -74,7 +74,7 @@ def deferred_image(recording: Recording, program: Program, info: dict[Any, Any])
 def in_memory(array: Array) -> Program:
     """Nobody else may hold the array."""
     shape = array.shape[2], array.shape[0], array.shape[1]
-    return Program(Source(array, shape), shape)
+    return Program(Origin(array, shape), shape)
 
 
 def program_of(image: Image.Image) -> Program | None:

@@ -17,7 +17,7 @@ from headrace._core.messages import show
 from headrace._images.codecs.files import MAX_PIXELS, File, Name
 from headrace._images.pixels import Box, Pixels, cropped
 from headrace._images.plan import DECODED, EARLY, cut_of, split
-from headrace._images.program import Program, Source
+from headrace._images.program import Origin, Program
 from headrace._images.run.cpu import Renderer, Report
 
 # Each time that a batch has taken in this much, the images that are larger than their results
@@ -82,7 +82,7 @@ class View(Cell):
         return cropped(self._base.made(), self._box)
 
 
-class Recorder(NamedTuple):
+class Setup(NamedTuple):
     """What all of a loader's recordings have in common."""
 
     renderer: Renderer
@@ -94,8 +94,8 @@ class Recorder(NamedTuple):
 
 
 class Recording:
-    def __init__(self, recorder: Recorder, batch: BatchContext) -> None:
-        self.recorder = recorder
+    def __init__(self, setup: Setup, batch: BatchContext) -> None:
+        self.setup = setup
         self.threaded = batch.threaded
         self.report = Report()
         self.cells: list[weakref.ref[Cell]] = []
@@ -114,7 +114,7 @@ class Recording:
     def is_worthwhile(self) -> bool:
         """Whether a further image should be deferred. On threads, timing would decide the count."""
         if self._looks >= max(_MOST_LOOKS, self._sources) and not self.threaded:
-            self.defers = self.recorder.caches
+            self.defers = self.setup.caches
         return self.defers
 
     def hold(self, nbytes: int) -> None:
@@ -141,32 +141,32 @@ class Recording:
         self._timed(self._look, cells, sources)
         self._held += sum(source.nbytes for source in new)
 
-    def _look(self, cells: Sequence[Cell], sources: Iterable[Source]) -> None:
+    def _look(self, cells: Sequence[Cell], sources: Iterable[Origin]) -> None:
         # Whoever looks at a part is likely to look at others, so the file is decoded whole.
-        for source in () if self.recorder.caches else sources:
+        for source in () if self.setup.caches else sources:
             if isinstance(file := source.content, File) and file.image is None:
                 file.image = file.decode()
                 if len(cells) == 1 and (program := cells[0].own) and not program.op:
                     self.report.lines[DECODED, "decode: worker, with Pillow"] += 1
                     image, mode = file.take_image(), "RGB" if source.shape[0] == 3 else "L"
                     return _settle(cells[0], image if image.mode == mode else image.convert(mode))
-        fill(cells, self.recorder.renderer, self.report)
+        fill(cells, self.setup.renderer, self.report)
 
     def _cut_down(self) -> None:
         """Each image whose source is larger than its result gets its head for a source."""
         jobs = []
         for cell in filter(None, [reference() for reference in self.cells]):
             if (program := cell.own) and program.source.nbytes > program.nbytes:
-                head, _ = split(program, self.recorder.in_stage)
+                head, _ = split(program, self.setup.in_stage)
                 # On threads, timing would decide which decoder makes such an image's pixels.
-                is_for_graph = self.recorder.in_stage and isinstance(head.source.content, File)
+                is_for_graph = self.setup.in_stage and isinstance(head.source.content, File)
                 if head.op and not (is_for_graph and self.threaded):
                     jobs.append((cell, program, head))
         cuts = [cut_of(head) for _, _, head in jobs]
-        for index, pixels in self.recorder.renderer.cut(cuts, self.report):
+        for index, pixels in self.setup.renderer.cut(cuts, self.report):
             cell, program, head = jobs[index]
             if cell.own is program:  # Another thread may have gone on with it.
-                cell.own = program.starting_at(head, Source(pixels, head.shape, is_cut=True))
+                cell.own = program.starting_at(head, Origin(pixels, head.shape, is_cut=True))
 
     def _timed(self, work: Any, *arguments: object) -> None:
         began = perf_counter()
@@ -218,7 +218,7 @@ def name_of(path: object) -> Name:
     sample, recording = context.current.get(), current()
     if sample is None or recording is None:
         return Name("the image", path)
-    return Name(f"{recording.recorder.noun} {show(sample.index)}", path)
+    return Name(f"{recording.setup.noun} {show(sample.index)}", path)
 
 
 def warn(text: str) -> None:

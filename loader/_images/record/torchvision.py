@@ -288,5 +288,5 @@ def _load_in_folder(real: Function, path: Any) -> Image.Image | None:
     name = recording.name_of(path)
     with open(path, "rb", buffering=0) as file:
         image = files.open_header(file.read(), name)
-    files.load(image, name, current.recorder.max_pixels)
+    files.load(image, name, current.setup.max_pixels)
     return image.convert("RGB")

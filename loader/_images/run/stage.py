@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from headrace._core.decoder import Keep, Upload
+from headrace._core.decoder import Keep, Send
 from headrace._core.messages import Result
 from headrace._images.codecs import dali
 from headrace._images.codecs.windows import refusal_warnings
@@ -45,7 +45,7 @@ class ImageStage:
     def __init__(
         self,
         gpu: torch.device | None,
-        upload: Upload,
+        upload: Send,
         keep: Keep,
         threads: int | None,
         hw_decoder_load: float,
