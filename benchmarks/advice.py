@@ -23,7 +23,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate, get_work
 from torchvision.transforms import v2
 
 from benchmarks.synthetic import Awaits, Costs, compute
-from headrace import DataLoader, ImageDecoder, StatefulDataLoader
+from headrace import DataLoader, ImageDecoder, StatefulDataLoader, cached
 from headrace._stats.advice import CURES
 
 LEAST_GAIN = 1.1
@@ -106,6 +106,20 @@ class Photos(Dataset[Any]):
         return self.transform(Image.open(io.BytesIO(self.files[index])).convert("RGB"))
 
 
+@cached
+def slow_reader(data: bytes) -> int:
+    compute(0.002)
+    return len(data)
+
+
+class Decoded(Costs):
+    def __init__(self) -> None:
+        super().__init__(256)
+
+    def __getitem__(self, index: int) -> int:
+        return slow_reader(bytes(index))
+
+
 def read(*arguments: int) -> int:
     time.sleep(0.004)
     return arguments[-1]
@@ -161,6 +175,7 @@ def cases() -> dict[str, Callable[[], Case]]:
             epochs=2,
         ),
         "decode": lambda: Case({"dataset": Photos(crop), **two}, epochs=4),
+        "cached": lambda: Case({"dataset": Decoded(), **two}, epochs=4),
         "cache": lambda: Case({"dataset": Photos(), "decode": centre, **two}, epochs=6),
         "decode in workers": lambda: Case(
             {"dataset": Photos(), "decode": staged, **two},

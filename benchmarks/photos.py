@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +46,7 @@ class Photos:
                 # A class for each image makes a stock ImageFolder's label the sample's index.
                 (folder / f"{index:08}").mkdir(parents=True)
                 (folder / f"{index:08}" / "image.jpg").write_bytes(_numbered(file, index))
+            time.sleep(2)  # A cache reads a file that has only just been written.
         return replace(job, folder=folder)
 
 

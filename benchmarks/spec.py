@@ -52,6 +52,8 @@ class Job:
     """For images, their height and width in a batch."""
     photos: Literal["ordinary", "12-megapixel"] | None = None
     """Which JPEGs it reads, if any."""
+    variant: str = ""
+    """Which of its kinds the dataset is to make, such as a format."""
     folder: Path | None = None
     """Where those are laid out."""
 

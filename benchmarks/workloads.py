@@ -95,10 +95,31 @@ def _cached(job: Job, cores: int) -> list[Workload]:
         replace(cached, build="ours:AlwaysFirst"),
     ]
     evaluation = replace(job, recipe="evaluation")
+    alone = _ours("cache=True alone", cores, decode=False, cache=True)
+    filling = replace(_ours("no cache", cores), build="ours:AlwaysFirst")
+    opencv = replace(job, dataset="readers:OpenCV")
+
+    def readers(library: str) -> list[Contender]:
+        return [
+            replace(each, name=each.name.removesuffix(", Pillow"), requires=library)
+            for each in (torch, alone)
+        ]
+
+    audio = [
+        Workload(
+            f"cache-{kind}",
+            f"{kind.upper()} to log-mel, later epochs",
+            Job("readers:Audio", job.samples // 2, 16, variant=kind),
+            readers("soxr"),
+        )
+        for kind in ("flac", "mp3")
+    ]
     large = replace(evaluation, samples=8 * cores, batch_size=4, photos="12-megapixel")
     return [
-        Workload("cache-train", "ImageNet recipe, later epochs", job, [torch, cached, converted]),
-        Workload("cache-first", "ImageNet recipe, filling the cache", job, first),
+        Workload(
+            "cache-train", "ImageNet recipe, later epochs", job, [torch, cached, alone, converted]
+        ),
+        Workload("cache-first", "ImageNet recipe, filling the cache", job, [*first, filling]),
         Workload(
             "cache-evaluate",
             "Resize and CenterCrop, later epochs",
@@ -106,6 +127,13 @@ def _cached(job: Job, cores: int) -> list[Workload]:
             [torch, _ours("no cache", cores), half, cached, tenfold, in_memory],
         ),
         Workload("cache-large", "The same, on 12-megapixel photos", large, [torch, cached]),
+        Workload(
+            "cache-opencv",
+            "OpenCV and Albumentations, later epochs",
+            opencv,
+            readers("albumentations"),
+        ),
+        *audio,
     ]
 
 

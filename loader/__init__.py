@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from headrace import collate, samplers, streams
+from headrace._cache.memo import cached
 from headrace._core.context import sample_rng
 from headrace._loader import DataLoader, StatefulDataLoader, enable_accelerate
 
@@ -12,6 +13,7 @@ __all__ = [
     "GraphDecoder",
     "ImageDecoder",
     "StatefulDataLoader",
+    "cached",
     "collate",
     "enable_accelerate",
     "sample_rng",

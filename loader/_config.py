@@ -16,6 +16,7 @@ import torch
 from torch.utils import data
 from torch.utils.data.dataloader import DataLoader
 
+from headrace._cache.store import Store
 from headrace._core import torch_private
 from headrace._core.datasets import is_async
 from headrace._core.decoder import Decoder
@@ -207,6 +208,7 @@ class Config:
     # Whether the sampler may draw any sample of the dataset, so that any can replace a bad one.
     samples_all: bool = False
     decoder: Decoder | None = None
+    store: Store | None = None
 
     @classmethod
     def checked(cls, **options: Any) -> Config:
@@ -290,8 +292,6 @@ class Config:
         return self.cpu_depth + (0 if self.prefetch_depth is None else self.gpu_depth)
 
     def _check_combination(self) -> None:
-        if self.cache and self.decode in (None, False):
-            raise ValueError("cache keeps what decode has decoded: pass decode=True too")
         if self.cache_bytes is not None and not self.cache:
             raise ValueError("cache_bytes bounds a cache: pass cache=True or cache=folder too")
         if self.event_loop is not None and self.num_workers and not self.threaded:

@@ -18,6 +18,7 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 from torch.utils.data.dataloader import DataLoader as TorchLoader
 
 from headrace._builder import Builder
+from headrace._cache.folder import Cache
 from headrace._config import (
     OPTIONS,
     STATEFUL_OPTIONS,
@@ -40,7 +41,6 @@ from headrace._engine.task_source import TaskSource, TorchOrder
 from headrace._frameworks import accelerate, checkpoints, hugging_face, lightning
 from headrace._frameworks.set_epoch import Listener
 from headrace._from_loader import arguments_of
-from headrace._images.cache.place import Cache
 from headrace._resume import state
 from headrace._resume.passes import Pass
 from headrace._resume.run import Run
@@ -72,13 +72,12 @@ class _Own:
 
     def config_of(self, loader: TorchLoader[Any]) -> Config:
         """All that an engine for the loader needs. Making it starts nothing."""
-        config = self.config.bound(loader)
+        config = replace(self.config.bound(loader), store=self.cache.store if self.cache else None)
         if config.decode in (None, False):
             return config
         from headrace._images.option import decoder_for  # It imports torchvision, in seconds.
 
-        store = self.cache.store if self.cache else None
-        return replace(config, decoder=decoder_for(config, store, not self.tally.batches))
+        return replace(config, decoder=decoder_for(config, not self.tally.batches))
 
 
 class DataLoader(torch_private.LoaderBase[T_co]):
@@ -175,7 +174,7 @@ class DataLoader(torch_private.LoaderBase[T_co]):
     def stats(self) -> Stats:
         """Where the time has gone since the loader was made. Print it for a table and advice."""
         own = self._headrace
-        return summarise(own.config_of(self), own.tally, own.cache)
+        return summarise(own.config_of(self), own.tally)
 
     def explain(self) -> str:
         """The stages, where each runs, and their bounds.

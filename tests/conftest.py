@@ -28,8 +28,26 @@ def gpu(request):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def a_cache_folder_of_its_own(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
 def the_same_examples_in_every_run():
     """Hypothesis also draws from the constants of whichever local modules have been imported."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(providers, "_get_local_constants", providers.Constants)
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_torch_thread_for_pixels(request):
+    """On busy cores, OpenMP's threads spend far longer waiting for each other than working."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(
+        1 if request.path.parent.name in ("cache", "images", "video") else threads
+    )
+    yield
+    torch.set_num_threads(threads)

@@ -28,6 +28,7 @@ class BatchContext:
 
     indices: Sequence[Any] = ()
     has_losses = False  # This is set once any sample has failed.
+    visit: Any = None  # With a cache, the batch's `Visit` to it.
 
     def __init__(
         self,
@@ -78,6 +79,7 @@ class BatchContext:
             seeds_samples=self.seeds_samples,
         )
         spare.indices, spare.decoder_state = [index], self.decoder_state
+        spare.visit = self.visit
         return spare
 
     def itemise(self, watch: Stopwatch, seconds: float) -> None:

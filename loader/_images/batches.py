@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torchvision import tv_tensors
 
+from headrace._cache.store import Store
 from headrace._core.context import BatchContext
 from headrace._core.decoder import BatchDecoder, Keep, Send
 from headrace._core.messages import Line, Result, Uncollated, add_note, show
 from headrace._core.scoped import call_with
 from headrace._core.seeds import seeded
-from headrace._images.cache.renderer import CachedRenderer
-from headrace._images.cache.store import Store
 from headrace._images.codecs import dali, files
 from headrace._images.plan import describe, make_plan, outline
 from headrace._images.program import Program
@@ -26,6 +25,7 @@ from headrace._images.record.collation import Tape
 from headrace._images.record.image import DeferredImage
 from headrace._images.record.recording import Cell, Recording, Setup, collating, fill
 from headrace._images.record.tensor import DeferredTensor
+from headrace._images.run.cached import CachedRenderer
 from headrace._images.run.cpu import Renderer, Report
 from headrace._images.run.packing import Packed, pack
 from headrace._images.run.stage import ImageStage

@@ -1,5 +1,6 @@
 """A torchvision transform that takes encoded images, and can leave its work to a loader."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -11,6 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch.utils.data import default_collate
 
+from headrace._cache import memo
 from headrace._config import Device, available_device, check_choice, check_count
 from headrace._core import context
 from headrace._core.context import BatchContext, SampleContext
@@ -124,6 +126,8 @@ class ImageDecoder:
         name = recording.name_of(files.path_of(source))
         if isinstance(source, Image.Image):
             image = source
+        elif isinstance(source, str | os.PathLike):
+            image = files.load_path(source, name, self._settings.max_pixels, bool(memo.current()))
         elif (data := files.read_bytes(source)) is not None:
             image = files.open_header(data, name)
         elif isinstance(source, torch.Tensor | np.ndarray):

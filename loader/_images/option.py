@@ -23,7 +23,6 @@ from headrace._core.decoder import Decoder
 from headrace._core.messages import Line, Result
 from headrace._core.stopwatch import COLLATE, call_as
 from headrace._images.batches import ImageBatches, ImageSettings
-from headrace._images.cache.store import Store
 from headrace._images.codecs import dali
 from headrace._images.decoder import ImageDecoder
 from headrace._images.fields import transform_field
@@ -34,9 +33,9 @@ from headrace._images.plan import BY_GROUP, EARLY
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 32
 
 
-def decoder_for(config: Config, store: Store | None, is_first: bool) -> Decoder:
+def decoder_for(config: Config, is_first: bool) -> Decoder:
     """`is_first` says that the loader has not delivered a batch yet."""
-    given, batched = config.decode, config.batched
+    given, batched, store = config.decode, config.batched, config.store
     is_custom = config.collate_fn is not (default_collate if batched else default_convert)
     collate_fn = partial(call_as, COLLATE, config.collate_fn) if is_custom else config.collate_fn
     if isinstance(given, GraphDecoder):

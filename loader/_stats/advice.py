@@ -49,6 +49,10 @@ CURES = {
     "tensors": "have collate_fn return a few tensors in place of many Python objects.",
     "early collate": "with decode it runs inside next(), so move work on samples to transform.",
     "decode": "if it decodes images, try decode=True. Pixels can then differ slightly.",
+    "cached": (
+        "if it reads with OpenCV, try cache=True. For any other reader, such as one for audio, "
+        "also wrap that function in headrace.cached."
+    ),
     "cache": "try cache=True, which keeps decoded images on disk for later epochs.",
     "decode in workers": 'on the CPU, backend="auto" spreads it over the workers.',
     "gpu": 'try device="cuda".',
@@ -243,7 +247,11 @@ _CAUSES = [
     _Cause(
         (*_USER_CODE,),
         "{who} computes",
-        {**_MORE_CORES, "decode": lambda d: d.activity == "fetch" and not d.config.decode},
+        {
+            **_MORE_CORES,
+            "decode": lambda d: d.activity == "fetch" and not d.config.decode,
+            "cached": lambda d: d.activity == "fetch" and not d.tally.lines,
+        },
         otherwise="the cores are full, so only less work for each sample would help.",
     ),
     _Cause((), "the loader's own work for each batch takes longest", {}),

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from headrace._cache.memo import hit_rate
 from headrace._config import Config
 from headrace._core.stopwatch import ACTIVITIES
 from headrace._engine.tally import Tally
-from headrace._images.cache.place import Cache
-from headrace._images.cache.store import hit_rate
 from headrace._stats.advice import Diagnosis
 from headrace._stats.places import Timings, places_of
 
@@ -41,7 +40,7 @@ class Stats:
     places: dict[str, Timings]
     # How many workers found nothing in their share of a stream.
     empty_workers: int
-    # The share of images that came from the cache, and its size. Both are None without one.
+    # The share of files that came from the cache, and its size. Both are None without one.
     cache_hit_rate: float | None
     cache_bytes: int | None
 
@@ -88,7 +87,7 @@ class Stats:
                 yield row + ("  <- bottleneck" if time is slowest else "")
 
 
-def summarise(config: Config, tally: Tally, cache: Cache | None) -> Stats:
+def summarise(config: Config, tally: Tally) -> Stats:
     places, seconds = places_of(tally), tally.totals().elapsed
     diagnosis = Diagnosis(config, tally, places)
     busy = {
@@ -116,6 +115,6 @@ def summarise(config: Config, tally: Tally, cache: Cache | None) -> Stats:
         seconds=seconds,
         places=places,
         empty_workers=diagnosis.empty_workers,
-        cache_hit_rate=hit_rate(tally.lines) if cache else None,
-        cache_bytes=cache.store.held() if cache else None,
+        cache_hit_rate=hit_rate(tally.lines) if config.store else None,
+        cache_bytes=config.store.held() if config.store else None,
     )

@@ -86,7 +86,7 @@ def test_a_fetch_that_computes_calls_for_workers_or_decode(num_workers):
     stats = stats_of(Calls(compute), num_workers=num_workers)
     assert stats.bottleneck == "fetch"
     assert "num_workers=4" in stats.advice
-    assert "decode=True" in stats.advice
+    assert "decode=True" in stats.advice and "headrace.cached" in stats.advice
 
 
 @any_workers

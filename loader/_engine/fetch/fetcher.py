@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from headrace._cache import readers
+from headrace._cache.memo import Visit
 from headrace._config import Config
 from headrace._core import context, keys, seeds
 from headrace._core.context import BatchContext
 from headrace._core.datasets import seed_pipe
-from headrace._core.decoder import Decoder
 from headrace._core.errors import settle
 from headrace._core.messages import Begin, Failure, Progress, Result, Task, add_note, show
 from headrace._core.scoped import call_with
@@ -47,9 +48,7 @@ class Fetcher:
         reseeds = begin.seeded and not (self._threaded and self._config.num_workers)
         # Lanes load a batch's samples in any order.
         each = begin.seeds_samples or self.overlaps
-        self._new_batch = partial(
-            _new_batch, begin, self._config.decoder, reseeds, self._threaded, each
-        )
+        self._new_batch = partial(_new_batch, begin, self._config, reseeds, self._threaded, each)
         if self._reader:
             self._reader.close()
         if reseeds:
@@ -124,6 +123,12 @@ class Fetcher:
                 return Result(ended=True)
             return Result(error=error)
         watch.enter(OTHER)
+        if visit := batch.visit:
+            lines, notices = (
+                [*result.lines, *visit.lines.items()],
+                [*result.notices, *visit.notices],
+            )
+            result = result._replace(lines=lines, notices=notices)
         if not self._threaded:  # Letting go of the GIL would cost a thread its turn.
             watch.count_queueing()
         return result._replace(tolerated=(*tolerated, *result.tolerated)) if tolerated else result
@@ -143,18 +148,22 @@ class Fetcher:
 
 
 def _new_batch(
-    begin: Begin, decoder: Decoder | None, reseeds: bool, threaded: bool, each: bool, number: int
+    begin: Begin, config: Config, reseeds: bool, threaded: bool, each: bool, number: int
 ) -> BatchContext:
     if reseeds:
         seeds.seed_generators(keys.batch(begin.key, number))
-    return BatchContext(
+    batch = BatchContext(
         begin.key,
         number,
         seeded=begin.seeded,
         threaded=threaded,
-        decoder=decoder,
+        decoder=config.decoder,
         seeds_samples=each,
     )
+    if config.store:
+        readers.install()
+        batch.visit = Visit(config.store, threaded)
+    return batch
 
 
 def _caught(start: Callable[[], Callable[[], Result]]) -> Callable[[], Result]:

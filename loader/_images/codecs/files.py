@@ -1,18 +1,19 @@
 """Opens image files with Pillow, with errors that name them."""
 
 import contextvars
-import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
+from xxhash import xxh3_128_digest
 
 # Pillow refuses an image past this many pixels by default.
 MAX_PIXELS = 178_956_970
@@ -37,7 +38,8 @@ class Name(NamedTuple):
 class File:
     """An image file that is known to be sound. Views of one image share one of these."""
 
-    data: bytes
+    # Its bytes or, while the cache is likely to spare us from reading them, its path.
+    content: bytes | str
     height: int
     width: int
     name: Name
@@ -52,11 +54,27 @@ class File:
 
     @property
     def nbytes(self) -> int:
-        return len(self.data) + (4 * self.height * self.width if self.image else 0)
+        return len(self.content) + (4 * self.height * self.width if self.image else 0)
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.data).digest()
+        return xxh3_128_digest(self.data)
+
+    @property
+    def data(self) -> bytes:
+        if isinstance(path := self.content, str):
+            data = Path(path).read_bytes()
+            if xxh3_128_digest(data) != self.digest:
+                raise OSError(f"{self.name} has changed while its batch was being loaded")
+            self.content = data
+            return data
+        return path
+
+    def is_same(self, other: "File") -> bool:
+        if self.name != other.name:
+            return False
+        are_read = isinstance(self.content, bytes) and isinstance(other.content, bytes)
+        return self.content == other.content if are_read else self.digest == other.digest
 
     def decode(self) -> Image.Image:
         if (image := self.image) is None:
@@ -128,10 +146,21 @@ def path_of(source: object) -> object:
     return source.get("path") if isinstance(source, Mapping) else getattr(source, "filename", "")
 
 
-def open_header(data: bytes, name: Name) -> Image.Image:
-    with naming(name, empty=not data):
-        image = Image.open(io.BytesIO(data))
+def open_header(data: bytes | BinaryIO, name: Name) -> Image.Image:
+    file = io.BytesIO(data) if isinstance(data, bytes) else data
+    with naming(
+        name, empty=not (data if isinstance(data, bytes) else os.fstat(file.fileno()).st_size)
+    ):
+        image = Image.open(file)
     vars(image)["filename"] = name.path or ""
+    return image
+
+
+def load_path(path: Any, name: Name, max_pixels: int, is_lazy: bool) -> Image.Image:
+    """One read of the whole file is quickest, unless a cache may spare all but its header."""
+    with open(path, "rb", buffering=-1 if is_lazy else 0) as file:
+        image = open_header(file if is_lazy else file.read(), name)
+        load(image, name, max_pixels)
     return image
 
 

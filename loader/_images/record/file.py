@@ -11,7 +11,6 @@ from typing import Any
 from PIL import Image
 from PIL.ImageFile import ImageFile
 
-from headrace._images.codecs import jpeg
 from headrace._images.codecs.files import File
 from headrace._images.program import Origin, Program
 from headrace._images.record import recording
@@ -55,38 +54,27 @@ class DeferredFile(DeferredImage, ImageFile, metaclass=_AlikeFile):
         current, file = recording.deferring(), None
         if current is not None and self.fp is not None and not self.decoderconfig:
             name = recording.name_of(self.filename or getattr(self.fp, "name", ""))
-            self.fp.seek(0)
-            file = self._checked(File(self.fp.read(), self.height, self.width, name), current)
+            file = current.setup.renderer.admit(self, name, current.report)
         if current is None or file is None:
             # Pillow decodes it at once, so an error comes where the dataset expects it.
             become_plain(self)
             return
+        latest = current.latest_jpeg
+        if latest is not None and latest.is_same(file):
+            file = latest  # The dataset opens the file once for each view.
+        current.latest_jpeg = file if file.is_plain_jpeg else None
         current.hold(file.nbytes)
+        if not file.is_plain_jpeg:  # A TIFF reads its tags from the file, until it is loaded.
+            Image.Image.getexif(self)
+        elif isinstance(file.content, bytes):
+            file.opened[:] = [twin := object.__new__(self._plain)]
+            vars(twin).update(vars(self), info={}, fp=io.BytesIO(file.content))
         if self._exclusive_fp and self.fp:
             self.fp.close()
-        self.fp = io.BytesIO(file.data)
-        if file.is_plain_jpeg:
-            file.opened[:] = [twin := object.__new__(self._plain)]
-            vars(twin).update(vars(self), info={})
-        else:  # A TIFF reads its tags from the file, until it is loaded.
-            Image.Image.getexif(self)
         self.fp, self.tile, self.readonly = None, [], 0
         self._file = file
         if self.mode in ("RGB", "L"):
             self._cell = current.new_cell(program_in(file, self.mode))
-
-    def _checked(self, file: File, current: recording.Recording) -> File | None:
-        latest = current.latest_jpeg
-        if latest is not None and (latest.name, latest.data) == (file.name, file.data):
-            return latest  # The dataset opens the file once for each view.
-        if jpeg.is_plain(self, file.data):
-            file.is_plain_jpeg = True
-            current.latest_jpeg = file
-            return file
-        if (added := current.setup.renderer.vouch(file, current.report.notices.append)) is None:
-            return None
-        self.info.update(added.items())
-        return file
 
 
 def program_in(file: File, mode: str) -> Program:

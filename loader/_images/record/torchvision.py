@@ -285,8 +285,5 @@ def _load_in_folder(real: Function, path: Any) -> Image.Image | None:
     """An `ImageFolder`'s errors name the sample and its file."""
     if (current := recording.current()) is None:
         return None
-    name = recording.name_of(path)
-    with open(path, "rb", buffering=0) as file:
-        image = files.open_header(file.read(), name)
-    files.load(image, name, current.setup.max_pixels)
-    return image.convert("RGB")
+    name, setup = recording.name_of(path), current.setup
+    return files.load_path(path, name, setup.max_pixels, setup.caches).convert("RGB")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from headrace._core.messages import Line
-from headrace._images.codecs.files import File, Info, Warn
+from headrace._images.codecs import jpeg
+from headrace._images.codecs.files import File, Name
 from headrace._images.codecs.windows import WindowDecoder
 from headrace._images.kernels import geometry, tensors
 from headrace._images.pixels import Box, Pixels, as_array, as_batch, as_image, copied, cropped
@@ -82,9 +84,10 @@ class Renderer:
                 source.trail = None, ()
             yield index, pixels
 
-    def vouch(self, file: File, warn: Warn) -> Info | None:
-        """Without a cache there is no gain in deferring a file that DALI does not decode."""
-        return None
+    def admit(self, image: Any, name: Name, report: Report) -> File | None:
+        """The opened image's file, or None if it must be decoded at once."""
+        file = read_file(image, name)
+        return file if file.is_plain_jpeg else None  # Without a cache, only DALI gains by waiting.
 
     def close(self) -> None:
         self.windows.close()
@@ -109,6 +112,12 @@ class Renderer:
                 pixels = decoded if box[2:] == unions[file][2:] else cropped(decoded, box)
                 pixels = _with_channels(pixels, source.shape[0])
                 yield index, pixels, ops, f"decode: worker, {origin}"
+
+
+def read_file(image: Any, name: Name) -> File:
+    image.fp.seek(0)
+    data = image.fp.read()
+    return File(data, image.height, image.width, name, jpeg.is_plain(image, data))
 
 
 def apply(op: Op, pixels: Pixels, exact: bool = False) -> Pixels:

@@ -4,31 +4,27 @@ An entry holds a decoded image, after a leading resize and centre crop if there 
 part of its key, and run in the same way on a miss, so the cache never changes a batch.
 """
 
-import hashlib
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from importlib import metadata
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import PIL
-import torch
-import torchvision
 from PIL import ImageFile
 
-from headrace._images.cache.store import FROM_CACHE, Entry, Store
-from headrace._images.codecs import dali
-from headrace._images.codecs.files import File, Info, Warn
+from headrace._cache import identity
+from headrace._cache.code import environment
+from headrace._cache.memo import FROM_CACHE
+from headrace._cache.store import Store, key_of
+from headrace._images.codecs.files import File, Info, Name
 from headrace._images.kernels import geometry, tensors
 from headrace._images.pixels import Array, Box, Pixels, Shape, Size, as_array, cropped
 from headrace._images.plan import Cut, fold_crops
 from headrace._images.program import Op, crop_op
-from headrace._images.run.cpu import Renderer, Report, apply
+from headrace._images.run.cpu import Renderer, Report, apply, read_file
 
-# The size of an entry that says that a file is sound. It holds what loading adds to `Image.info`.
-_VERDICT_BYTES = 1000
 # A transform that resizes to more different shorter sides than this is taken to draw them.
 _MOST_SIDES = 4
 _RESIZES = geometry.resize, geometry.other_resize
@@ -74,28 +70,42 @@ class CachedRenderer(Renderer):
     def __init__(self, uses_dali: bool, threads: int, store: Store) -> None:
         super().__init__(uses_dali, threads)
         self._store = store
-        self._can_write = True
         self._sides: set[int] = set()
 
-    def vouch(self, file: File, warn: Warn) -> Info | None:
-        """What loading would add to the file's `info`. None if only Pillow may load it.
+    def admit(self, image: Any, name: Name, report: Report) -> File | None:
+        """A new file that is no plain JPEG is decoded now, so a bad one fails in its dataset."""
+        file = self._known(image, name, report)
+        if file.is_plain_jpeg:
+            return file
+        key = self._key(file, "what loading adds")
+        added: Info | None
+        if (verdict := self._store.read(key)) is not None:
+            added = json.loads(verdict.tobytes())
+        else:
+            added = file.try_loading()
+            self._store.write(key, json.dumps(added).encode(), report.notices.append)
+        image.info.update(added or {})
+        return None if added is None else file
 
-        A file that has not been seen before is decoded now, so that a bad one fails in its dataset.
-        """
-        entry = self._entry(file, "verdict", _VERDICT_BYTES)
-        if (verdict := self._store.read(entry, 0, entry.size)) is not None:
-            known: Info | None = json.loads(verdict.tobytes())
-            return known
-        added = file.try_loading()
-        if len(json.dumps(added)) > entry.size:
-            added = None
-        self._write(entry, memoryview(json.dumps(added).encode().ljust(entry.size)), warn)
-        return added
+    def _known(self, image: Any, name: Name, report: Report) -> File:
+        """A stamp leads to the file's digest, and to whether it is a plain JPEG."""
+        descriptor = identity.descriptor_of(image.fp)
+        if descriptor is None or not (stamp := identity.stamp_of(descriptor)):
+            return read_file(image, name)
+        key, path = key_of(stamp, "image"), image.fp.name
+        if isinstance(path, str | os.PathLike) and (known := self._store.read(key)) is not None:
+            file = File(os.path.abspath(path), image.height, image.width, name, bool(known[0]))
+            file.digest = known[1:].tobytes()
+            return file
+        file = read_file(image, name)
+        if stamp == identity.stamp_of(descriptor):
+            self._store.write(key, bytes([file.is_plain_jpeg]) + file.digest, report.notices.append)
+        return file
 
     def _windows(
         self, cuts: Sequence[Cut], report: Report
     ) -> Iterator[tuple[int, Pixels, Sequence[Op], str]]:
-        to_store: dict[Entry, list[tuple[int, _Head]]] = {}
+        to_store: dict[bytes, list[tuple[int, _Head]]] = {}
         others = []
         for index, cut in enumerate(cuts):
             heads = []
@@ -106,8 +116,10 @@ class CachedRenderer(Renderer):
                     yield index, hit, head.rest, f"decode: worker, {FROM_CACHE}"
                     break
             else:
-                best = self._worth_storing(heads) if heads and self._can_write else None
-                if best and self._store.has_room(entry := self._entry_for(best)):
+                best = self._worth_storing(heads) if heads else None
+                if best and self._store.has_room(
+                    entry := self._key_for(best), math.prod(best.shape)
+                ):
                     to_store.setdefault(entry, []).append((index, best))
                 else:
                     others.append(index)
@@ -125,7 +137,7 @@ class CachedRenderer(Renderer):
                 pixels = apply(op, pixels)
             entry, waiting = stored[number]
             whole = np.ascontiguousarray(as_array(pixels))
-            self._write(entry, whole.data, report.notices.append)
+            self._store.write(entry, whole.data, report.notices.append)
             for index, head in waiting:
                 yield index, cropped(whole, head.needed), head.rest, origin
 
@@ -140,32 +152,20 @@ class CachedRenderer(Renderer):
         """Only the rows that are needed are read."""
         (top, left, height, width), (channels, _, whole_width) = head.needed, head.shape
         row_bytes = whole_width * channels
-        data = self._store.read(self._entry_for(head), top * row_bytes, height * row_bytes)
+        data = self._store.read(self._key_for(head), top * row_bytes, height * row_bytes)
         if data is None:
             return None
         return data.reshape(height, whole_width, channels)[:, left : left + width]
 
-    def _write(self, entry: Entry, data: memoryview, warn: Warn) -> None:
-        try:
-            if self._can_write:
-                self._store.write(entry, data)
-        except OSError as error:
-            self._can_write = False
-            warn(f"The cache in {self._store.folder} takes no more images: {error.strerror}.")
-
-    def _entry_for(self, head: _Head) -> Entry:
+    def _key_for(self, head: _Head) -> bytes:
         source, window, ops = head.cut
         assert isinstance(source.content, File)
-        content = source.shape, window, [(op.kernel.name, op.own, op.shared) for op in ops]
-        return self._entry(source.content, content, math.prod(head.shape))
+        steps = [(op.kernel.name, op.own, op.shared) for op in ops]
+        return self._key(source.content, (source.shape, window, steps))
 
-    def _entry(self, file: File, content: object, size: int) -> Entry:
-        text = f"{self._versions} {ImageFile.LOAD_TRUNCATED_IMAGES} {content}"
-        return Entry(hashlib.sha256(file.digest + text.encode()).digest()[:20], size)
+    def _key(self, file: File, content: object) -> bytes:
+        return key_of(self._decoders, file.digest, ImageFile.LOAD_TRUNCATED_IMAGES, content)
 
     @cached_property
-    def _versions(self) -> str:
-        """Everything that could make other pixels from the same file and steps."""
-        versions = [metadata.version("headrace"), torch.backends.cpu.get_cpu_capability()]
-        libraries = PIL, torch, torchvision, *([dali.library()] if self.windows.uses_dali else [])
-        return " ".join([*versions, *(library.__version__ for library in libraries)])
+    def _decoders(self) -> str:
+        return f"{environment()} {self.windows.uses_dali}"

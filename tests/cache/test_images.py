@@ -5,12 +5,12 @@ import gc
 import io
 import os
 import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import image_files as files
 import numpy as np
-import PIL
 import pytest
 import torch
 from image_files import MEAN, STD, Files, assert_like, epoch, recipe
@@ -18,16 +18,18 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from released import decode_only
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from headrace import DataLoader, GraphDecoder, ImageDecoder, StatefulDataLoader
-from headrace._images.cache import place, store
+from headrace._cache import folder as cache_folder
+from headrace._cache import identity, store
 from headrace._images.codecs.windows import WindowDecoder
-from support import ROOT, assert_same, needs_cuda, run_python
+from support import ROOT, assert_same, needs_cuda, run_python, wait_until
 
 pytestmark = [files.dali_must_work, pytest.mark.filterwarnings("ignore:decode found nothing")]
 JPEGS = [files.encode(files.noise(40, 48, seed)) for seed in range(8)]
-ENTRY_BYTES = 6 * 1024  # 40 x 48 x 3, in whole KiB
+ENTRY_BYTES = 8192 + 128  # 40 x 48 x 3 in whole blocks, and its name
 PHOTO = files.blobs(40, 48)
 FORMATS = [
     JPEGS[0],
@@ -61,7 +63,7 @@ def temporary(tmp_path, monkeypatch):
     """Where temporary caches go."""
     (folder := tmp_path / "temporary").mkdir()
     # Only for the cache, since torch's workers put a socket there, whose path must be short.
-    monkeypatch.setattr(place, "tempfile", SimpleNamespace(gettempdir=lambda: str(folder)))
+    monkeypatch.setattr(cache_folder, "tempfile", SimpleNamespace(gettempdir=lambda: str(folder)))
     return folder
 
 
@@ -70,7 +72,7 @@ def caches_in(folder):
 
 
 def entries(folder):
-    return sorted(Path(folder).glob("*/??/*"))
+    return sorted(Path(folder).glob("*/?/*"))
 
 
 def cached(sources=JPEGS, transform=TRANSFORMS["train"], cache=True, **options):
@@ -117,8 +119,8 @@ def test_a_leading_resize_is_stored_and_what_follows_is_not(tmp_path):
     loader = cached(JPEGS, TRANSFORMS["both"], tmp_path)
     for _ in range(3):
         list(loader)
-    assert [path.stat().st_size for path in entries(tmp_path)] == [30 * 30 * 3 + 20] * 8
-    assert loader.stats().cache_bytes == 8 * 3072
+    assert [path.stat().st_size for path in entries(tmp_path)] == [30 * 30 * 3 + 8] * 8
+    assert loader.stats().cache_bytes == 8 * (4096 + 128)
     assert "cache: 67% hits" in str(loader.stats())
 
 
@@ -209,7 +211,7 @@ def test_an_edited_file_transform_or_library_gets_no_old_pixels(tmp_path, monkey
     assert hit_rate(JPEGS[:4], resized("bilinear"), cache=str(tmp_path)) == 1
     assert hit_rate(JPEGS[1:5], resized("bilinear"), cache=tmp_path) == 0.75
     assert hit_rate(JPEGS[:4], resized("bicubic"), cache=tmp_path) == 0
-    monkeypatch.setattr(PIL, "__version__", f"{PIL.__version__}.post1")
+    monkeypatch.setattr("headrace._images.run.cached.environment", lambda: "upgraded")
     assert hit_rate(JPEGS[:4], resized("bicubic"), cache=tmp_path) == 0
 
 
@@ -230,6 +232,7 @@ def test_damaged_and_deleted_entries_cost_one_decode(tmp_path):
     options = {"cache": tmp_path, "cache_bytes": 8 * ENTRY_BYTES}
     list(cached(**options))
     cut, emptied, zeroed, deleted = entries(tmp_path)[:4]
+    os.utime(tmp_path / store.FORMAT / "ledger", (0, 0))  # It was written in an earlier tick.
     cut.write_bytes(cut.read_bytes()[:-1])
     emptied.write_bytes(b"")
     zeroed.write_bytes(bytes(zeroed.stat().st_size))
@@ -243,7 +246,7 @@ def test_a_full_disk_costs_decodes_and_one_warning(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(store, "open", lambda path, mode, **_: Full(path, mode), raising=False)
-    with pytest.warns(UserWarning, match="takes no more images: No space left") as caught:
+    with pytest.warns(UserWarning, match="takes no more entries: No space left") as caught:
         assert hit_rate(cache=tmp_path / "cache") == 0
     assert [each.category for each in caught].count(UserWarning) == 1
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["ledger"]
@@ -251,7 +254,7 @@ def test_a_full_disk_costs_decodes_and_one_warning(tmp_path, monkeypatch):
 
 def test_a_writer_that_is_killed_leaves_no_entry(tmp_path, monkeypatch):
     with monkeypatch.context() as patches:
-        patches.setattr(store.Store, "_reserve", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        patches.setattr(store, "_checksums", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         with pytest.raises(RuntimeError):
             list(cached(cache=tmp_path, num_workers=1))
     (part,) = tmp_path.rglob("*.part")
@@ -334,7 +337,6 @@ def test_the_builder_has_it_too(tmp_path):
 
 def test_what_cannot_work_is_refused(tmp_path):
     for options, text in [
-        ({"cache": True}, "pass decode=True too"),
         ({"decode": True, "cache_bytes": 9}, "pass cache=True"),
         ({"decode": True, "cache": 9}, "cache must be True or the path"),
         ({"decode": True, "cache": True, "cache_bytes": -1}, "cache_bytes must be"),
@@ -345,3 +347,62 @@ def test_what_cannot_work_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match="cache cannot use the folder"):
         iter(cached(cache=tmp_path / "file"))
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("decode", [True, None])
+def test_a_hit_does_not_read_the_original_and_an_edit_is_seen(
+    tmp_path, monkeypatch, format, decode
+):
+    monkeypatch.setattr(identity, "SETTLED_SECONDS", -1)
+    path, padding = tmp_path / "photo", 2**22
+
+    def write(seed):
+        """The same size, time and first block, whatever the seed."""
+        image = files.noise(120, 120)
+        image.paste(files.noise(8, 120, seed), (0, 112))
+        content = files.encode(image, format, compress_level=0)
+        wait_until(lambda: time.time() > (path.stat().st_ctime + 0.02 if path.exists() else 0))
+        path.write_bytes(content.ljust(padding, b"\0"))
+        os.utime(path, (9, 9))
+
+    dataset = Files([path], lambda path: np.array(Image.open(path).convert("RGB")))
+    with DataLoader(dataset, decode=decode, cache=True) as loader:
+        for seed in 1, 2:
+            write(seed)
+            expected = list(data.DataLoader(dataset))
+            assert_same(list(loader), expected)
+            before = bytes_read()
+            assert_same(list(loader), expected)
+            assert bytes_read() - before < padding / 10
+
+
+def test_a_file_that_has_only_just_changed_has_no_stamp(tmp_path):
+    (path := tmp_path / "file").write_bytes(bytes(2**16))
+    os.utime(path, (9, 9))
+    with open(path, "rb") as file:
+        assert identity.stamp_of(file.fileno()) is None
+
+
+def test_a_lost_entry_of_a_known_file_costs_a_decode(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "SETTLED_SECONDS", -1)
+    folder = ImageFolder(
+        files.write_folder(tmp_path / "photos", files.jpegs(4, 200, 200)), recipe()
+    )
+    loader = DataLoader(folder, 4, decode=True, cache=tmp_path / "cache")
+    first = epoch(loader)
+    max(entries(tmp_path / "cache"), key=os.path.getsize).unlink()
+    assert_same(epoch(loader), first)
+    assert loader.stats().cache_hit_rate == 3 / 8
+
+
+def test_a_folder_of_0_2_0_is_emptied_and_never_read(tmp_path):
+    (old := tmp_path / "headrace-cache-1" / "ab").mkdir(parents=True)
+    (old / f"{'ab' * 20}-5760").write_bytes(bytes(5780))
+    (old.parent / "ledger").write_bytes(bytes(6))
+    assert hit_rate(cache=tmp_path) == 0
+    wait_until(lambda: not old.parent.exists())

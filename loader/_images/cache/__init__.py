@@ -1,1 +1,0 @@
-"""Keeps decoded images on disk, so that a file is decoded once."""
