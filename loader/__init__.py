@@ -18,12 +18,14 @@ __all__ = [
     "enable_accelerate",
     "sample_rng",
     "samplers",
+    "shards",
     "streams",
 ]
 
 __version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
+    from headrace import shards
     from headrace._images.decoder import ImageDecoder
     from headrace._images.graph_decoder import GraphDecoder
 else:
@@ -31,6 +33,8 @@ else:
     _LAZY = {"GraphDecoder": "_images.graph_decoder", "ImageDecoder": "_images.decoder"}
 
     def __getattr__(name):
+        if name == "shards":
+            return import_module(f"headrace.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
         return getattr(import_module(f"headrace.{_LAZY[name]}"), name)

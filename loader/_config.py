@@ -119,6 +119,9 @@ class Config:
         optional(count(1)),
         "At most `num_workers + prefetch_depth` batches are being loaded or waiting.",
     )
+    prefetch_bytes: int | None = _option(
+        None, optional(count(1)), "The batches in flight take at most this much, or are just one."
+    )
     device_prefetch_depth: int = _option(
         2, count(1), "At most this many batches are in or past the device stage."
     )
@@ -170,6 +173,12 @@ class Config:
         1,
         optional(count(0)),
         "With workers, how often the state of a stream or sampler is taken.",
+        stateful=True,
+    )
+    batches_per_epoch: int | None = _option(
+        None,
+        optional(count(1)),
+        "Every epoch has this many batches, and goes on where the last one stopped.",
         stateful=True,
     )
     rank: int | None = _option(

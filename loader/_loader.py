@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
@@ -43,12 +43,15 @@ from headrace._frameworks.set_epoch import Listener
 from headrace._from_loader import arguments_of
 from headrace._resume import state
 from headrace._resume.passes import Pass
+from headrace._resume.ranks import refuse_unsplit_stream
 from headrace._resume.run import Run
 from headrace._resume.sampling import chain, generators_of
 from headrace._resume.task_source import SavedPosition
 from headrace._stats.explain import explain, outline
 from headrace._stats.summary import Stats, summarise
+from headrace.samplers._ranks import find_ranks
 from headrace.samplers._resumable import ResumableSampler
+from headrace.streams import Stream
 
 T_co = TypeVar("T_co", covariant=True)
 Loader = TypeVar("Loader", bound="DataLoader[Any]")
@@ -65,6 +68,7 @@ class _Own:
         self.cache = Cache(path, config.cache_bytes) if config.cache else None
         self.scaler: Scaler | None = None
         self.pitfalls = Pitfalls()
+        self.kept: LoaderIterator | None = None
         self.iterators: finalizers.WeakSet[LoaderIterator] = finalizers.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -241,7 +245,9 @@ class DataLoader(torch_private.LoaderBase[T_co]):
         return True
 
     def _new_task_source(self) -> TaskSource:
-        return TorchOrder(self._headrace.pitfalls)
+        if isinstance(self.dataset, Stream) and not hasattr(self, "headrace_is_prepared"):
+            refuse_unsplit_stream(self.dataset, find_ranks().num_replicas)
+        return TorchOrder(hugging_face.quirks_of(self.dataset), self._headrace.pitfalls)
 
     def _new_iterator(self) -> LoaderIterator:
         """`__iter__` ends up here, unless it has a persistent iterator to rewind."""
@@ -304,15 +310,26 @@ class StatefulDataLoader(DataLoader[T_co]):
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(StatefulDataLoader.__iter__)(self)  # type: ignore[no-any-return]
         self._connect()
-        sampler = torch_private.index_sampler(self)
-        return Pass(self._headrace_run, sampler, self._headrace_skip, super().__iter__)
+        iterate = functools.partial(self._iterator_for_pass, super().__iter__)
+        return Pass(self._headrace_run, self.dataset, self._headrace_skip, iterate)
 
     def __len__(self) -> int:
-        return max(0, super().__len__() - self._headrace_skip)
+        whole = self._headrace.config.batches_per_epoch or super().__len__()
+        return max(0, whole - self._headrace_skip)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         lightning.install()  # This may be a process that Lightning has spawned.
+
+    def _iterator_for_pass(self, iterate: Callable[[], Any]) -> LoaderIterator:
+        """With `batches_per_epoch`, the last epoch's workers go on from where they stand."""
+        own, kept = self._headrace, self._headrace.kept
+        if kept is not None and kept.is_reusable and cast(SavedPosition, kept.tasks).go_on():
+            own.tally.begin_epoch()
+            return kept
+        iterator: LoaderIterator = iterate()
+        own.kept = iterator if own.config.batches_per_epoch else None
+        return iterator
 
     def _share_run(self, rebuilt: StatefulDataLoader[Any], run: Run) -> None:
         """Make this loader and a framework's copy of it stand for one run."""
@@ -328,10 +345,13 @@ class StatefulDataLoader(DataLoader[T_co]):
         """This is repeated, since a sampler may be swapped and a framework imported at any time."""
         self._headrace_listener.follow(self)
         lightning.install()
-        for link in chain(torch_private.index_sampler(self)):
+        run = self._headrace_run
+        run.sampler = torch_private.index_sampler(self)
+        for link in chain(run.sampler):
             if isinstance(link, ResumableSampler):
-                told = self._headrace_run.given_ranks.before(link._share.told)
-                link._share = replace(link._share, told=told)
+                link._share = replace(link._share, told=run.given_ranks.before(link._share.told))
+        for split in self.dataset._splits() if isinstance(self.dataset, Stream) else ():
+            split.told = run.given_ranks.before(run.framework_ranks)
 
     @classmethod
     def _stateful_class(cls) -> type[StatefulDataLoader[Any]]:

@@ -24,6 +24,8 @@ class Cursor:
     epoch: int
     position: int = 0  # in the order that all ranks share, so it holds for any number of them
     resizes: Resizes = ()
+    # For blocks, each number of ranks that the epoch has had, with the position at which it began.
+    worlds: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

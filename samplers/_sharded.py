@@ -1,12 +1,14 @@
 """Distributed samplers that resume on another number of ranks."""
 
-from collections.abc import Iterator, Sized
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterator, Mapping, Sized
+from itertools import chain, islice, pairwise
+from typing import TYPE_CHECKING, Any, cast
 
 from numpy.typing import ArrayLike
 from torch.utils.data import Dataset, DistributedSampler
 
-from ._checks import checksum, size_of, word
+from ._blocks import Blocks
+from ._checks import checksum, integer, read_state, size_of, word
 from ._permutation import Permutation
 from ._ranks import Claim
 from ._resumable import Cursor, ResumableSampler, Share
@@ -48,6 +50,8 @@ class ShardedSampler(DistributedIndexSampler):
             Turn it off for evaluation, where each sample must count once.
         weights: one number for each sample. An epoch is then as many draws as there are samples,
             with replacement and in proportion to the weights.
+        block: keep runs of this many neighbours together, and give each run to one rank.
+        window: how many of a rank's runs are shuffled into each other.
     """
 
     _weights: Weights | None = None
@@ -63,6 +67,8 @@ class ShardedSampler(DistributedIndexSampler):
         *,
         even: bool = True,
         weights: ArrayLike | None = None,
+        block: int | None = None,
+        window: int = 1,
     ) -> None:
         size = size_of(dataset)
         seed = word("seed", seed)
@@ -70,11 +76,52 @@ class ShardedSampler(DistributedIndexSampler):
         if weights is not None:
             self._weights = as_weights(weights, size, "sample")
             settings["weights_crc32"] = checksum(self._weights)
+        if block is not None:
+            if weights is not None:
+                raise ValueError("weights draw single samples: leave block or weights out")
+            settings |= {
+                "block": integer("block", block, 1),
+                "window": integer("window", window, 1),
+            }
+        elif window != 1:
+            raise ValueError("window counts blocks: pass block too")
         sized = dataset if isinstance(dataset, Sized) else range(size)
         share = Share(Claim.checked(rank, num_replicas), drop_last, even)
         super().__init__(sized, share, settings, shuffle)
 
+    def state_dict(self) -> dict[str, Any]:
+        worlds = {"worlds": self._cursor.worlds} if "block" in self._settings else {}
+        return super().state_dict() | worlds
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "block" not in self._settings or not isinstance(state_dict, Mapping):
+            super().load_state_dict(state_dict)
+            return
+        rest = {key: value for key, value in state_dict.items() if key != "worlds"}
+        epoch, position = read_state(rest, self._settings, self._count)
+        try:
+            worlds = tuple(
+                (integer("a number of ranks", ranks, 1), integer("a position", start, 0, position))
+                for ranks, start in state_dict["worlds"]
+            )
+        except (KeyError, TypeError):
+            raise ValueError("the state's worlds must be pairs of integers") from None
+        self._start_at(Cursor(epoch, position, worlds=worlds))
+
+    def _in_blocks(self, cursor: Cursor, positions: range) -> Iterator[int]:
+        settings, ranks, start = self._settings, positions.step, cursor.position
+        if not cursor.worlds or cursor.worlds[-1][0] != ranks:
+            cursor.worlds += ((ranks, start),)
+        key = (settings["seed"], cursor.epoch) if settings["shuffle"] else None
+        blocks = Blocks(self._count, settings["block"], settings["window"], key)
+        for (earlier, began), (_, ended) in pairwise(cursor.worlds):
+            blocks.remove(earlier, (ended - began) // earlier)
+        own = blocks.stream(positions.start - start, ranks, (start - cursor.worlds[-1][1]) // ranks)
+        return islice(chain(own, [positions[-1] % self._count]), len(positions))
+
     def _items(self, cursor: Cursor, positions: range) -> Iterator[int]:
+        if "block" in self._settings:
+            return self._in_blocks(cursor, positions)
         size, key = self._count, (self._settings["seed"], cursor.epoch)
         if self._settings["shuffle"]:
             order = Permutation(size, *key).stream(positions)

@@ -28,6 +28,7 @@ class BatchContext:
 
     indices: Sequence[Any] = ()
     has_losses = False  # This is set once any sample has failed.
+    is_old = False  # as in `Begin`
     visit: Any = None  # With a cache, the batch's `Visit` to it.
 
     def __init__(

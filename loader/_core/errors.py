@@ -1,7 +1,7 @@
 """Carries out the `on_error` option, which says what becomes of a sample that fails to load."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from headrace._core.messages import Failure, add_note, show
@@ -13,6 +13,21 @@ class FailedSample(NamedTuple):
     """Takes the place of a sample that failed to load, in a batch's list of samples."""
 
     error: Exception
+
+
+class Outlasting:
+    """Raises each `FailedSample` that a generator yields, and can then go on, as that could not."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self.generator = generator
+
+    def __iter__(self) -> "Outlasting":
+        return self
+
+    def __next__(self) -> Any:
+        if type(sample := next(self.generator)) is FailedSample:
+            raise sample.error
+        return sample
 
 
 def settle(

@@ -59,6 +59,11 @@ def substitute(epoch: Key, slot: int, attempt: int) -> Key:
 # The keys below leave out the rank: ranks that split one order need the same draws.
 
 
+def split_source(worker: int, epoch: int, path: tuple[int, ...]) -> Key:
+    """The global generators, for a source that all ranks read and of which each keeps a share."""
+    return source(("split", worker), epoch, path)
+
+
 def pipe(seed: int, epoch: int) -> Key:
     """The shuffling of a DataPipe."""
     return seed, epoch, "pipe"

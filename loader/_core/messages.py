@@ -44,6 +44,8 @@ class StreamQuirks(NamedTuple):
     state_flaw: Callable[[object], str | None]
     # Called at the end of a pass that began from a state, so that the next pass does not.
     forget_state: Callable[[object], None]
+    # Given the dataset and its iterator, gives one that goes on after a sample that fails.
+    outlast_errors: Callable[[object, Any], Any]
 
 
 class Startup(NamedTuple):
@@ -67,8 +69,8 @@ class Begin(NamedTuple):
     pipe_seed: int | None = None
     # Whether to seed the global generators from `key`, now and before each batch.
     seeded: bool = False
-    # Whether torch's generator is also seeded before each sample that a decoder transforms.
-    seeds_samples: bool = False
+    # Whether the run began under state format 1 or 2, and keeps that release's draws and orders.
+    is_old: bool = False
     # A new base for `get_worker_info().seed`, by which streams shuffle.
     worker_seed: int | None = None
     # What to pass to the dataset's `set_epoch`.

@@ -1,19 +1,24 @@
 """The two engines that turn tasks into results: one with workers, and one without."""
 
 import math
+import sys
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
 
 from headrace._config import Config, accelerator_type
 from headrace._core import context, lifetime
 from headrace._core.datasets import shard_pipe
 from headrace._core.lifetime import TICK_SECONDS, Service, join_thread
-from headrace._core.messages import Begin, Failure, Startup
+from headrace._core.messages import Begin, Failure, Result, Startup
 from headrace._core.seeds import generators_kept
 from headrace._core.stopwatch import OTHER, STARTUP, TRANSPORT, WAITING, Stopwatch
 from headrace._engine.auto import Scaler
@@ -26,7 +31,9 @@ from headrace._engine.workers.processes import ProcessWorkers
 from headrace._engine.workers.schedule import Ticket
 from headrace._engine.workers.supervisor import Supervisor
 from headrace._engine.workers.threads import ThreadWorkers
+from headrace.collate._walk import find
 
+_RECENT_BATCHES = 32
 CLOSED = (
     "this iterator was stopped, because the loader was closed or loaded a state, or by an earlier "
     "error or interrupt: call iter() on the loader to start again"
@@ -105,6 +112,41 @@ class Inline:
             self._stage.close()
 
 
+class _Budget:
+    """Holds tasks back by `prefetch_bytes`. The sampler is still read at the same moments.
+
+    A batch that is yet to be loaded is taken to be as large as the largest of the latest ones.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes, self._out = most_bytes, 0
+        self._sizes: deque[int] = deque(maxlen=_RECENT_BATCHES)
+        self._waiting: deque[Ticket] = deque()
+
+    def admit(self, *tickets: Ticket) -> list[Ticket]:
+        """Those that may be sent now."""
+        self._waiting += tickets
+        most = max(1, self._most_bytes // max(self._sizes, default=self._most_bytes))
+        admitted = [
+            self._waiting.popleft() for _ in range(min(most - self._out, len(self._waiting)))
+        ]
+        self._out += len(admitted)
+        return admitted
+
+    def release(self, result: Result) -> list[Ticket]:
+        self._out -= 1
+        if result.size:
+            parts = find(result.batch, (Tensor, np.ndarray, bytes, str, int, float), objects=True)
+            self._sizes.append(1 + sum(map(_bytes_of, parts)))
+        return self.admit()
+
+
+def _bytes_of(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
+
+
 class Prefetching:
     """Keeps a fixed number of tasks in flight, its window: one goes in for each that comes out.
 
@@ -124,10 +166,12 @@ class Prefetching:
         self._window = self._in_flight = 0
         # A finished batch waits here while the sampler is read, and stays if the sampler raises.
         self._held: Ticket | None = None
+        self._budget: _Budget | None = None
         self._stopped = False
 
     def start(self, config: Config) -> DeviceStage:
         self._window, self._depth_per_worker = config.window, config.depth_per_worker
+        self._budget = _Budget(config.prefetch_bytes) if config.prefetch_bytes else None
         self._pool.start()
         # This comes second, since neither a thread nor a CUDA context should exist before a fork.
         stage = DeviceStage.of(config, Stopwatch(self._tally.device_stage))
@@ -192,8 +236,9 @@ class Prefetching:
     def _submit(self, ticket: Ticket | None) -> None:
         if ticket is not None:
             self._tally.loop.enter(TRANSPORT)
-            self._pool.submit(ticket)
             self._in_flight += 1
+            for admitted in self._budget.admit(ticket) if self._budget else [ticket]:
+                self._pool.submit(admitted)
 
     def _take(self) -> Ticket:
         """Wait for the next result. Every tick, look for dead workers and check the timeout."""
@@ -214,6 +259,8 @@ class Prefetching:
             if (ticket := (stage or pool).take(TICK_SECONDS)) is not None:
                 self._in_flight -= 1
                 assert ticket.result is not None
+                for admitted in self._budget.release(ticket.result) if self._budget else ():
+                    pool.submit(admitted)
                 tally.add_work(ticket.worker, ticket.result, waited=tally.loop.enter(OTHER))
                 return ticket
             if self._crash and not self._stopped:

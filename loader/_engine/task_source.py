@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe
 from headrace._config import Config
 from headrace._core import keys, seeds
 from headrace._core.datasets import seed_pipe
-from headrace._core.messages import Begin, Startup, Task
+from headrace._core.messages import Begin, Startup, StreamQuirks, Task
 from headrace._engine.fetch import table
 from headrace._engine.pitfalls import Pitfalls
 from headrace._engine.workers.schedule import Rotation, Schedule, Ticket
@@ -56,7 +56,8 @@ class TorchOrder:
     can_retry = False
     errors = 0
 
-    def __init__(self, pitfalls: Pitfalls) -> None:
+    def __init__(self, quirks: StreamQuirks | None, pitfalls: Pitfalls) -> None:
+        self._quirks = quirks
         self._pitfalls = pitfalls
 
     def open(self, config: Config) -> Startup:
@@ -92,7 +93,7 @@ class TorchOrder:
             pipe_seed = drawn if self._epoch else None
         epoch = keys.torch_epoch(self._seed, self._epoch)
         return [
-            Begin(key, pipe_seed)
+            Begin(key, pipe_seed, quirks=self._quirks)
             for key in keys.of_workers(epoch, self._config.num_workers, self._config.streaming)
         ], 0
 

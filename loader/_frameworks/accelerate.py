@@ -106,6 +106,13 @@ def _adapt(
         sampler = keywords.get(name)
         if isinstance(sampler, BatchSamplerShard) or (has_others and sampler is not None):
             keywords[name] = sampler if isinstance(sampler, SkipBatchSampler) else _unsplit(sampler)
+    stream: Any = getattr(source, "dataset", dataset)
+    splits = stream._splits() if has_others and hasattr(type(stream), "_splits") else ()
+    if any(split.own.num_replicas != 1 for split in splits):
+        raise ValueError(
+            "accelerate splits a stream among the ranks, and would split each share again: leave "
+            "streams.split out, or do not prepare this loader"
+        )
     if source is None:  # with `use_stateful_dataloader`, a stock loader is left to torchdata
         original(prepared, dataset, use_stateful_dataloader, **keywords)
         return
@@ -133,11 +140,10 @@ def _rebuild(plain: Original, stateful: Original, dataset: object, **keywords: A
     from accelerate.data_loader import SkipBatchSampler
 
     source, skips_stream = keywords.pop(_SOURCE, None), keywords.pop("skips_stream", False)
-    if source is None:
-        return plain(dataset, **keywords)
-    keywords.update(source._headrace.config.changed())
+    keywords.update({} if source is None else source._headrace.config.changed())
     if (run := run_of(source)) is None:
-        return plain(dataset, **keywords)
+        (rebuilt := plain(dataset, **keywords)).headrace_is_prepared = True
+        return rebuilt
 
     name = "sampler" if keywords.get("batch_sampler") is None else "batch_sampler"
     sampler, skip = keywords.get(name), 0
@@ -145,7 +151,7 @@ def _rebuild(plain: Original, stateful: Original, dataset: object, **keywords: A
         # Augmentations follow a batch's position, so the skipped batches must still count.
         keywords[name], skip = sampler.batch_sampler, sampler.skip_batches
     # A subclass's constructor is unknown, so its other attributes are copied.
-    loader = copy.copy(source)
+    loader: Any = copy.copy(source)
     vars(loader).update(vars(stateful(dataset, **keywords)))
     loader._headrace_skip = source._headrace_skip + skip
     if not (skips_stream or isinstance(sampler, SkipBatchSampler)):

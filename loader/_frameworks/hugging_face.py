@@ -2,13 +2,18 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import IterableDataset
 
+from headrace._core.errors import FailedSample, Outlasting
 from headrace._core.messages import StreamQuirks
-from headrace._core.sources import keeps_state
+from headrace._core.scoped import call_with
+from headrace._core.sources import END, keeps_state
+from headrace._frameworks.hooks import Original, wrap
+from headrace.collate._walk import find
 
 T = TypeVar("T")
 
@@ -17,7 +22,7 @@ _MODULE = "datasets.iterable_dataset"
 
 def quirks_of(dataset: object) -> StreamQuirks | None:
     """Any stream gets them, since it may hold a Hugging Face stream or make one later."""
-    quirks = StreamQuirks(_keep_epochs_private, _state_flaw, _forget_state)
+    quirks = StreamQuirks(_keep_epochs_private, _state_flaw, _forget_state, _outlast_errors)
     return quirks if isinstance(dataset, IterableDataset) else None
 
 
@@ -49,6 +54,60 @@ def has_shuffle_buffer(dataset: object) -> bool:
     Such a stream leaves its buffer out of its state, so loading the state would lose samples.
     """
     return any(True for _ in _parts(dataset, "BufferShuffledExamplesIterable"))
+
+
+def own_share(stream: Any, rank: int, num_replicas: int) -> Any:
+    """The library deals out whole shards where it can, so that no rank reads them all."""
+    from datasets.distributed import split_dataset_by_node
+
+    if stream._distributed:
+        raise ValueError("this Hugging Face stream is split by node already: leave split() out")
+    return split_dataset_by_node(stream, rank, num_replicas)
+
+
+class _Undecodable(str):
+    """Takes the place of a value whose decoding failed. Formatters pass a string on as it is."""
+
+    error: Exception
+
+
+_marks_errors: ContextVar[bool] = ContextVar("marks_errors", default=False)
+
+
+def rows_or_failures(dataset: Any, rows: Iterator[Any]) -> Iterator[Any]:
+    """An error in decoding would end the library's generators, so it travels with its row.
+
+    That is not safe where a function of the user's sees the row, so such a stream is left alone.
+    """
+    if not is_stream(dataset) or any(True for _ in _parts(dataset, "MappedExamplesIterable")):
+        return rows
+    features = sys.modules["datasets.features.features"]
+    if not (dataset.features and features.require_decoding(dataset.features)):
+        return rows
+    wrap(features, "decode_nested_example", _decode_or_mark, "schema obj")
+
+    def checked() -> Iterator[Any]:
+        while (row := call_with(_marks_errors, True, next, rows, END)) is not END:
+            marks = find(row, _Undecodable)
+            yield FailedSample(marks[0].error) if marks else row
+
+    return checked()
+
+
+def _decode_or_mark(original: Original, *arguments: Any, **keywords: Any) -> object:
+    try:
+        return original(*arguments, **keywords)
+    except Exception as error:
+        if not _marks_errors.get():
+            raise
+        mark = _Undecodable()
+        mark.error = error
+        return mark
+
+
+def _outlast_errors(dataset: object, rows: Iterator[Any]) -> Iterator[Any]:
+    checked = rows_or_failures(dataset, rows)
+    return rows if checked is rows else Outlasting(checked)
 
 
 def _state_flaw(dataset: object) -> str | None:

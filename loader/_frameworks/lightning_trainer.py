@@ -91,7 +91,7 @@ def _begin_epoch(original: Original, epoch_loop: Loop, fetcher: DataFetcher) -> 
 def _open(fetcher: DataFetcher, batches_done: int) -> None:
     combined = fetcher.combined_loader
     runs = list(map(run_of, combined.flattened))
-    have_cycled = [bool(each and each.current().batches < batches_done) for each in runs]
+    have_cycled = [bool(each and each.current().seen.batches < batches_done) for each in runs]
     iter(fetcher)
     fetcher.fetched += batches_done
     # Loaders that cycle end their epoch when each has run out once, which no checkpoint records.
@@ -121,7 +121,7 @@ def _resume(loop: Loop, runs: list[Run]) -> bool:
             # Between epochs, Lightning lets a run go on with another batch size or dataset.
             warnings.warn(f"The loader starts its next epoch afresh, as {error}", RuntimeWarning, 2)
     for run in runs:
-        position = run.reading.position
+        position = run.reading.position.seen
         if run.reading.is_loaded and position.batches and (is_over or not is_midway):
             run.name_epoch(position.epoch + 1)
         elif position.finished and is_midway:

@@ -128,8 +128,11 @@ def _receiver(target: Any) -> object:
 
 def _heard(method: FunctionType | None) -> Callable[..., object]:
     def set_epoch(target: object, /, *arguments: Any, **keywords: Any) -> object:
+        listeners = [each for each in _listeners if each.follows(target)]
+        for listener in () if is_own_call.get() or context.current.get() else listeners:
+            listener.run.reading.settle()  # The call may make the target forget its place.
         result = method(target, *arguments, **keywords) if method else None
-        for listener in (each for each in _listeners if each.follows(target)):
+        for listener in listeners:
             listener.hear(target, *arguments, *keywords.values())
         return result
 

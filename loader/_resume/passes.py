@@ -19,15 +19,16 @@ class Pass(torch_private.IteratorBase):
     A new one is made for each `iter()`, also where persistent workers keep one `LoaderIterator`.
     """
 
-    def __init__(self, run: Run, sampler: object, skip: int, iterate: Callable[[], object]) -> None:
-        self._run, self._sampler, self._skip = run, sampler, skip
+    def __init__(self, run: Run, dataset: object, skip: int, iterate: Callable[[], object]) -> None:
+        self._run, self._data, self._skip = run, dataset, skip
         self._is_read_ahead = run.reads_ahead
         self._asked = 0
         self._start()
         self._iterator = cast(LoaderIterator, iterate())
 
     def __len__(self) -> int:
-        return max(0, len(self._iterator) - self._skip)
+        lap = self.bookmark.position.lap
+        return max(0, (lap.size if lap else len(self._iterator)) - self._skip)
 
     def __next__(self) -> Any:
         if is_dynamo_compiling():  # A compiled loop must not trace the engine.
@@ -37,14 +38,34 @@ class Pass(torch_private.IteratorBase):
             self._prepare()
         if self._is_read_ahead:
             self.bookmark.held = self.bookmark.settle()
+        if self.bookmark.position.lap:
+            return self._next_in_lap()
         # Unlike the built-in `next`, this leaves no moment in which an interrupt loses the batch.
         return self._iterator.__next__()
 
     def close(self) -> None:
         self._iterator.close()
 
+    def _next_in_lap(self) -> Any:
+        """Data that runs out starts again, in its next order."""
+        bookmark, iterator = self.bookmark, self._iterator
+        while not bookmark.position.seen.finished:
+            try:
+                return iterator.__next__()
+            except StopIteration:
+                last = bookmark.settle()
+            if not last.batches:
+                raise RuntimeError("batches_per_epoch cannot be reached: the data holds no batch")
+            bookmark.position = last.moved_to(last.epoch + 1)._replace(
+                errors=last.errors, started=True
+            )
+            self._run.take_up(bookmark, restarts=False)
+            iterator.rewind(None)
+        self._run.end(bookmark, is_read_ahead=self._is_read_ahead)
+        raise StopIteration
+
     def _start(self) -> None:
-        has_other_ranks = ranks_of(self._run, self._sampler).num_replicas > 1
+        has_other_ranks = ranks_of(self._run, self._run.sampler).num_replicas > 1
         self.bookmark = self._run.start(self, self._skip, has_other_ranks)
 
     def _prepare(self) -> None:
@@ -56,7 +77,7 @@ class Pass(torch_private.IteratorBase):
         is_displaced, tasks = run.reading is not bookmark, cast(SavedPosition, iterator.tasks)
         name = run.name if run.name and run.name.holds_for_unread else bookmark.name
         if name and name is not bookmark.name and not (self._asked or is_displaced):
-            if name.epoch == bookmark.position.epoch:
+            if name.epoch == bookmark.position.seen.epoch:
                 bookmark.name, bookmark.is_aside = name, False
             else:
                 bookmark.reader = None
@@ -68,5 +89,5 @@ class Pass(torch_private.IteratorBase):
             run.confirm(bookmark)
         if self._asked == 1 + self._is_read_ahead:
             # A look is let pass, since the loader may be about to go to a framework that splits it.
-            refuse_shared_order(run, self._sampler)
+            refuse_shared_order(run, self._data)
         self._asked += 1

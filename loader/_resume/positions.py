@@ -12,6 +12,23 @@ from headrace._core.sources import SavedState
 History = tuple[tuple[int, int], ...]
 
 
+class Lap(NamedTuple):
+    """An epoch of `batches_per_epoch`. The position beside it counts passes over the data."""
+
+    size: int
+    epoch: int = 0
+    batches: int = 0
+    start: Position | None = None  # where it began; this is not saved
+
+
+class Seen(NamedTuple):
+    """A position as the program counts it."""
+
+    epoch: int
+    batches: int
+    finished: bool
+
+
 class Position(NamedTuple):
     epoch: int = 0
     batches: int = 0
@@ -29,6 +46,7 @@ class Position(NamedTuple):
     workers: tuple[Progress, ...] = ()
     turn: int = 0  # the worker whose batch is next
 
+    lap: Lap | None = None
     # The rest is not saved.
     started: bool = False  # it is that of a pass, and not of a loaded state
     restored: bool = False  # the sampler and the dataset have yet to be put there
@@ -39,6 +57,12 @@ class Position(NamedTuple):
     def checksum(self) -> int | None:
         """Tells whether a replay has reached the same batch."""
         return self.loaded_checksum if self.indices is None else checksum(self.indices)
+
+    @property
+    def seen(self) -> Seen:
+        if lap := self.lap:
+            return Seen(lap.epoch, lap.batches, lap.batches >= lap.size)
+        return Seen(self.epoch, self.batches, self.finished)
 
     @property
     def is_midway(self) -> bool:
@@ -65,6 +89,7 @@ class Position(NamedTuple):
             sampler=None if sampler_is_midway else _carried_over(self.sampler),
             history=self.history_after,
             workers=() if stream_is_midway else workers,
+            lap=self.lap,
             restored=self.restored,
         )
 

@@ -35,8 +35,19 @@ def splits_itself(sampler: object) -> bool:
     return is_told_to or isinstance(sampler, data.DistributedSampler)
 
 
-def refuse_shared_order(run: Run, sampler: Any) -> None:
-    source, (rank, count) = source_of(sampler), ranks_of(run, sampler)
+def refuse_unsplit_stream(dataset: Any, count: int) -> None:
+    if count > 1 and hasattr(type(dataset), "_unsplit") and (whole := dataset._unsplit()):
+        raise ValueError(
+            f"all {count} ranks would get the same samples from {whole}. Pass each list or "
+            "map-style dataset through streams.split(source). If it is this rank's own already, "
+            "or all ranks are meant to get the same, write streams.split(source, num_replicas=1)."
+        )
+
+
+def refuse_shared_order(run: Run, dataset: object) -> None:
+    source, (rank, count) = source_of(run.sampler), ranks_of(run, run.sampler)
+    if not (run.is_old or run.shares_draws):
+        refuse_unsplit_stream(dataset, count)
     if count > 1 and _is_shared(source, run, rank):
         raise ValueError(
             f"all {count} ranks would get the same order from {type(source).__name__}, and nothing "

@@ -20,7 +20,7 @@ import torch
 from headrace._config import Config
 from headrace._core import seeds
 from headrace._core.sources import SavedState
-from headrace._resume.positions import Position
+from headrace._resume.positions import Lap, Position
 from headrace._resume.sampling import SamplerPass
 from headrace.samplers._ranks import Claim
 
@@ -93,6 +93,7 @@ class Run:
     shares_draws = False  # all ranks read one stream, and each keeps a part of it
     reads_ahead = False
     seed_order: Callable[[Run, Any], None] | None = None
+    sampler: Any = None  # the loader's batch sampler, or else its sampler
     # The pass that read the sampler and the dataset last, and the one before it.
     reading: Bookmark
     before: Bookmark
@@ -116,7 +117,9 @@ class Run:
         self.has_lost_epoch = False
         # The dataset's and the sampler's states before they were first read in this process.
         self.first_states: dict[str, SavedState | None] = {}
-        self._return_to(Bookmark(Position()))
+        size = config.batches_per_epoch
+        self._first = Position(lap=Lap(int(size)) if size else None)
+        self._return_to(Bookmark(self._first))
 
     @property
     def is_chosen(self) -> bool:
@@ -135,24 +138,25 @@ class Run:
 
     def name_epoch(self, epoch: int, *, holds_for_unread: bool = False) -> None:
         last = self.reading
-        if last.is_look and last.position.batches and epoch != last.position.epoch:
+        if last.is_look and last.position.seen.batches and epoch != last.position.seen.epoch:
             self._counted = self._counted if last.is_aside else last  # It was a short epoch.
         self.name, self._names_epochs, self._looks = NamedEpoch(epoch, holds_for_unread), True, 0
         followed = self._followed()
-        self._named_at = followed, followed.position.batches
+        self._named_at = followed, followed.position.seen.batches
 
     def load(self, position: Position | None) -> None:
         """None is a fresh start, which says nothing of the epoch."""
         if position is not None:
             self.name = None
-        self._return_to(Bookmark(position or Position(restored=True), is_loaded=bool(position)))
+        start = position or self._first._replace(restored=True)
+        self._return_to(Bookmark(start, is_loaded=bool(position)))
         self._named_at = self.reading, 0
 
     def handed_over(self) -> Run:
         """The run of a framework's loader. Earlier passes do not count, as ranks differ in them."""
         run = copy.copy(self)
-        run._return_to(self._counted if self._counted.is_loaded else Bookmark(Position()))
-        run._named_at = run.reading, run.reading.position.batches
+        run._return_to(self._counted if self._counted.is_loaded else Bookmark(self._first))
+        run._named_at = run.reading, run.reading.position.seen.batches
         run.reading = self.reading if self.reading.position.started else run.reading
         return run
 
@@ -160,17 +164,18 @@ class Run:
         """The position that a state describes."""
         followed = self._followed()
         # A pass that goes on after the next epoch was named still has a place to lose.
-        if self.name and self._named_at == (followed, followed.position.batches):
+        if self.name and self._named_at == (followed, followed.position.seen.batches):
             return self.upcoming()
         return followed.held or followed.settle()
 
     def upcoming(self) -> Position:
         """The position at which the next pass starts."""
         position = self._counted.settle()
-        if self.name is None and (position.started or position.finished):
-            return position.moved_to(position.epoch + 1)
-        if self.name and (position.started or self.name.epoch != position.epoch):
-            return position.moved_to(self.name.epoch)
+        epoch, _, finished = position.seen
+        if self.name is None and (position.started or finished):
+            return self._moved(position, epoch + 1)
+        if self.name and (position.started or self.name.epoch != epoch):
+            return self._moved(position, self.name.epoch)
         return position
 
     def start(self, reader: object, skip: int, has_other_ranks: bool) -> Bookmark:
@@ -180,7 +185,11 @@ class Run:
         was_cut = counted.position.started and not counted.position.finished
         if self.reading is not counted and not was_cut:
             position = position._replace(restored=True)
-        if skip > position.batches:
+        if lap := position.lap:
+            position = self._at_batch(lap, lap.epoch, skip) if skip > lap.batches else position
+            if not max(skip, lap.batches):
+                position = position._replace(lap=lap._replace(start=position))
+        elif skip > position.batches:
             position = position._replace(batches=skip, restored=True, is_skipped=True)
             position = position._replace(indices=None, loaded_checksum=None)
         is_inside = any(each.is_running and not each.is_look for each in self._passes[-2:])
@@ -218,6 +227,35 @@ class Run:
         if self.name is bookmark.name:
             self.name = None
         self._follow(bookmark)
+
+    def end(self, bookmark: Bookmark, *, is_read_ahead: bool) -> None:
+        bookmark.held = None
+        if not is_read_ahead:
+            self.confirm(bookmark)
+            bookmark.reader = None
+
+    def _moved(self, position: Position, epoch: int) -> Position:
+        if (lap := position.lap) is None:
+            return position.moved_to(epoch)
+        if epoch == lap.epoch + 1 and (position.started or lap.batches):
+            position = position.detached()._replace(lap=Lap(lap.size, epoch), errors=0)
+        elif epoch == lap.epoch and lap.start:
+            position = lap.start
+        else:
+            return self._at_batch(lap, epoch, 0)
+        return position._replace(started=False, restored=True)
+
+    def _at_batch(self, lap: Lap, epoch: int, batches: int) -> Position:
+        """Where whole epochs of `batches_per_epoch` would have led."""
+        total = epoch * lap.size + batches
+        try:
+            order, done = divmod(total, len(self.sampler)) if total else (0, 0)
+        except (TypeError, ZeroDivisionError):
+            raise ValueError(
+                f"with batches_per_epoch and data of unknown length, epoch {epoch} can be reached "
+                "only from the one before it, or by load_state_dict"
+            ) from None
+        return Position(order, done, lap=Lap(lap.size, epoch, batches), restored=True)
 
     def _return_to(self, bookmark: Bookmark) -> None:
         self.reading = self.before = self._counted = bookmark

@@ -14,7 +14,7 @@ from headrace._config import Config
 from headrace._core.messages import Progress
 from headrace._core.sources import SavedState, keeps_state
 from headrace._engine.auto import AutoCount
-from headrace._resume.positions import Position
+from headrace._resume.positions import Lap, Position, Seen
 from headrace._resume.ranks import ranks_of, recorded_ranks
 from headrace._resume.run import Run
 from headrace._resume.sampling import SamplerPass, is_stock, source_of
@@ -42,9 +42,7 @@ def save(config: Config, run: Run) -> dict[str, Any]:
         **_settings(config),
         "rank": rank,
         "world_size": world_size,
-        "epoch": position.epoch,
-        "batches": position.batches,
-        "finished": position.finished,
+        **position.seen._asdict(),
         "errors": position.errors,
         "sampler": _written(position.sampler),
         "history": position.history,
@@ -55,6 +53,8 @@ def save(config: Config, run: Run) -> dict[str, Any]:
         ),
         "turn": position.turn,
     }
+    if position.lap:
+        state["order"] = position.epoch, position.batches, position.finished
     # Where all processes save under one name, any of them may supply each of the keys above.
     process, processes = find_ranks()
     part = _PART, state, run.seed_order is not None
@@ -99,6 +99,15 @@ def _position(state: Mapping[str, Any], config: Config, run: Run) -> Position:
     is_old = state["version"] < VERSION
     if state["version"] == 1:
         state = _from_version_1(state, config)
+    lap = None
+    if ("order" in state) != bool(config.batches_per_epoch):
+        saved = "with" if "order" in state else "without"
+        raise ValueError(f"the state does not fit: it was saved {saved} batches_per_epoch")
+    if config.batches_per_epoch:
+        if not _row(_count, _count, _flag)(state["order"]):
+            raise ValueError(f"the state is damaged: order is {reprlib.repr(state['order'])}")
+        lap = Lap(int(config.batches_per_epoch), state["epoch"], state["batches"])
+        state = {**state, **Seen(*state["order"])._asdict()}
     sampler, history = config.index_sampler, state["history"]
     rank, world_size = find_ranks() if is_old else ranks_of(run, sampler)
     is_own = (state["rank"], state["world_size"]) == (rank, world_size) and "is_mixed" not in state
@@ -115,12 +124,15 @@ def _position(state: Mapping[str, Any], config: Config, run: Run) -> Position:
             for row in state["streams"]
         ),
         turn=state["turn"],
+        lap=lap,
         restored=True,
         sampler_reads=state["batches"] + state["finished"],
     )
     if run.given_seed is not None:
         _require_equal("seed", state["seed"], run.given_seed)
     _check_fit(state, position, config, world_size)
+    if hasattr(type(config.dataset), "_agreed"):
+        position = position._replace(workers=_for_our_stream(config.dataset, position.workers))
     if not (is_old or run.seed_order or state.get("is_swapped")):
         _check_order(position, sampler, state["seed"])
     if state["rank"] == rank or not any(worker.saved for worker in position.workers):
@@ -189,10 +201,20 @@ def _check_fit(
         return
     if position.is_midway:
         _require_equal("streams", len(position.workers), max(1, config.num_workers))
-    if type(dataset := config.dataset).__module__.startswith("headrace."):
-        for worker in position.workers:  # Our streams can be tried out on a copy.
-            if worker.saved:
-                copy.copy(dataset).load_state_dict(worker.saved.thaw()[0])
+
+
+def _for_our_stream(stream: Any, workers: tuple[Progress, ...]) -> tuple[Progress, ...]:
+    """It checks its states at once, and may go on with other weights."""
+    # An earlier epoch leaves it nothing that it needs.
+    saved = [each.saved if each.saved and each.saved.batches else None for each in workers]
+    are_current = all(
+        w.ended or w.batches == (s.batches if s else 0) for w, s in zip(workers, saved, strict=True)
+    )
+    states = stream._agreed([each and each.thaw()[0] for each in saved], are_current)
+    return tuple(
+        worker._replace(saved=state and SavedState.of((state, None), *(old or SavedState(b""))[1:]))
+        for worker, old, state in zip(workers, saved, states, strict=True)
+    )
 
 
 def _check_sampler(position: Position, config: Config, is_same_world: bool) -> None:

@@ -95,6 +95,19 @@ class SavedPosition:
             enter_epoch(dataset, bookmark.position.epoch)
         return restarts
 
+    def go_on(self) -> bool:
+        """Read for the run's new pass without beginning again, if it starts where this stands."""
+        run = self._run
+        new, old = run.reading, run.before
+        # A call of `set_epoch` on the sampler or the stream has moved it.
+        is_moved = run.has_told_dataset or (new.name and new.name.holds_for_unread)
+        if is_moved or old is not self._bookmark or new.position[:2] != old.position[:2]:
+            return False
+        new.position = old.position._replace(lap=new.position.lap, errors=new.position.errors)
+        new.sampler_pass, old.sampler_pass = old.sampler_pass, None
+        old.position, self._bookmark = old.position.detached(), new
+        return True
+
     def begin(self) -> tuple[list[Begin], int]:
         config, run = self._config, self._run
         sampler = self._config.index_sampler
@@ -106,7 +119,7 @@ class SavedPosition:
         position = self._with_workers(bookmark.position)
         self._pulled = position.batches
         key = keys.epoch(self._seed, position.epoch, self._rank)
-        first = Begin(key, seeded=True, seeds_samples=run.is_old, worker_seed=derive(key))
+        first = Begin(key, seeded=True, is_old=run.is_old, worker_seed=derive(key))
         begins = [
             first._replace(key=each)
             for each in keys.of_workers(key, config.num_workers, config.streaming)
@@ -150,6 +163,8 @@ class SavedPosition:
             changes = {"finished": place.is_last, "indices": ticket.task.indices}
             if place.saved:
                 changes |= {"sampler": place.saved, "history": None}
+        if (lap := position.lap) and not (result.ended or result.is_blank):
+            changes["lap"] = lap._replace(batches=lap.batches + 1)
         batches = position.batches + (not result.ended)
         # This is one assignment, because a signal handler may ask for the state at any moment.
         self._bookmark.position = position._replace(
@@ -162,10 +177,9 @@ class SavedPosition:
     def end(self) -> None:
         """A pass that gave nothing stays `restored`: it has loaded states, and has not run."""
         bookmark = self._bookmark
-        bookmark.position, bookmark.held = bookmark.position._replace(finished=True), None
-        if not self._is_read_ahead:
-            self._run.confirm(bookmark)
-            bookmark.reader = None
+        bookmark.position = bookmark.position._replace(finished=True)
+        if bookmark.position.lap is None:
+            self._run.end(bookmark, is_read_ahead=self._is_read_ahead)
 
     def _note_sharing(self, sampler: Any) -> None:
         """Find out whether two passes move each other. If so, cut the earlier one's ties."""
@@ -176,7 +190,8 @@ class SavedPosition:
         # A sampler that may carry a generator cannot be read again.
         follows_epoch = not (is_stock(sampler) or may_carry(sampler))
         self._shares_its_place = (
-            (self._config.persistent_workers and self._config.num_workers > 0)
+            bool(self._config.batches_per_epoch)
+            or (self._config.persistent_workers and self._config.num_workers > 0)
             or (self._is_in_process and has_cursor)
             or keeps_state(source_of(sampler))
             or (follows_epoch and not self._config.streaming)

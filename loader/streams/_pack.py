@@ -1,16 +1,19 @@
 """Joins documents, and cuts them into sequences of one length."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
+from headrace._core.errors import FailedSample
 from headrace.collate._numbers import Tokens, as_tokens
 from headrace.collate._pack import IGNORE_INDEX, check_unpadded
 from headrace.samplers._checks import integer
 
 from ._source import Input, as_stream
-from ._stream import COUNT, Path, Place, Reader, Stream, ended_early
+from ._state import COUNT, Form, Place
+from ._stream import Reader, Reading, Split, Stream, ended_early, read_again
 
 Example = dict[str, torch.Tensor]
 
@@ -41,47 +44,63 @@ def pack(
 
 
 class _Pack(Stream[Example]):
-    """Its place is the source's before the latest document, and that document's tokens used."""
+    """Its place is the source's before the latest document, that document's tokens used, and the
+    failed documents that it has passed on since."""
 
     def __init__(
         self, source: Stream[object], length: int, field: str, eos: int | None, drop_last: bool
     ) -> None:
         description = f"pack({source}, {length}, eos={eos}, drop_last={drop_last})"
-        super().__init__(description, (source._form, COUNT), source._cursors)
+        super().__init__(description)
+        self._sources = [source]
         self._source, self._length, self._field = source, length, field
         self._eos = None if eos is None else np.array([eos])
         self._drop_last = drop_last
         self._ramp = np.arange(length, dtype=np.int64)
 
-    def _read(self, epoch: int, place: Place, path: Path) -> Reader[Example]:
-        source, previous = self._source._read(epoch, place[0], path), place
+    def _form(self, is_old: bool) -> Form:
+        return self._source._form(is_old), COUNT, *([] if is_old else [COUNT])
 
-        def items() -> Iterator[Example]:
+    def _with_split(self, split: Split) -> Stream[Example]:
+        eos = None if self._eos is None else int(self._eos[0])
+        return _Pack(
+            self._source._with_split(split), self._length, self._field, eos, self._drop_last
+        )
+
+    def _read(self, reading: Reading, place: Place) -> Reader[Example]:
+        source, size = self._source._read(read_again(reading), place[0]), len(place)
+        place = previous = (*place, 0)[:3]
+
+        def items() -> Iterator[Any]:
             nonlocal place, previous
-            used, room = place[1], self._length
+            used, room, failures = place[1], self._length, 0
             pieces: list[Tokens] = []
             labelled: list[tuple[int, Tokens]] = []  # labels of pieces, each with its start
             for document in source.items:
+                if type(document) is FailedSample:
+                    if (failures := failures + 1) > place[2]:
+                        place, previous = (*place[:2], failures), place
+                        yield document
+                    used = 0
+                    continue
                 tokens, labels = self._unwrap(document)
-                if used > (total := len(tokens)):
-                    break
-                while used < total:
+                while used < len(tokens):
                     pieces.append(piece := tokens[used : used + room])
                     if labels is not None:
                         labelled.append((self._length - room, labels[used : used + room]))
                     used, room = used + len(piece), room - len(piece)
                     if not room:
-                        place, previous = (source.place(True), used), place
+                        place, previous, failures = (source.place(True), used, 0), place, 0
                         yield self._sequence(pieces, labelled)
                         pieces, labelled, room = [], [], self._length
                 used = 0
             if used:
                 raise ended_early(self._source)
-            place, previous = (source.place(False), 0), place
+            place, previous = (source.place(False), 0, 0), place
             if pieces and not self._drop_last:
                 yield self._sequence(pieces, labelled)
 
-        return Reader(items(), lambda again: previous if again else place)
+        return Reader(items(), lambda again: (previous if again else place)[:size])
 
     def _sequence(self, pieces: list[Tokens], labelled: list[tuple[int, Tokens]]) -> Example:
         ids = _join(pieces)

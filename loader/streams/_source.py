@@ -3,32 +3,38 @@
 import itertools
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
 from headrace._core import context, keys
-from headrace._core.scoped import as_own_call
 from headrace._core.seeds import Key, seeded
 from headrace._core.sources import END, SavedState, Source, fingerprint, keeps_state
 from headrace._frameworks import hugging_face
+from headrace.samplers._ranks import Claim, Ranks
 
-from ._stream import COUNT, FLAG, Path, Place, Reader, Stream, this_worker
+from ._indexed import CHUNK, Indices, Loaded, MapStyle, described, key_of
+from ._state import COUNT, FLAG, Form, Place
+from ._stream import Reader, Reading, Split, Stream, this_worker
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-
-
-@runtime_checkable
-class MapStyle(Sized, Protocol[T_co]):
-    def __getitem__(self, index: int, /) -> T_co: ...
-
-
 Input = Iterable[T] | MapStyle[T]
 
-# Seeding takes as long as reading many cheap samples, so it is done once for this many.
-_CHUNK = 32
+
+def split(source: Input[T], num_replicas: int | None = None, rank: int | None = None) -> Stream[T]:
+    """One rank's share of a source. The shares of a list differ by at most one sample.
+
+    Args:
+        source: an iterable dataset, a map-style dataset, a list or a stream. It must be the same
+            on all ranks.
+        num_replicas, rank: by default the loader's or the job's, as they are when it is read.
+            With `num_replicas=1`, the source is this rank's own already.
+    """
+    stream = as_stream(source)
+    if stream._splits():
+        raise ValueError(f"{stream} is split among ranks already")
+    return stream._with_split(Split(Claim.checked(rank, num_replicas)))
 
 
 def as_stream(dataset: Input[T]) -> Stream[T]:
@@ -38,7 +44,7 @@ def as_stream(dataset: Input[T]) -> Stream[T]:
         return IterableSource(dataset)
     if not isinstance(dataset, Iterator | Mapping | str | bytes):
         if isinstance(dataset, MapStyle):
-            return IndexedSource(dataset)
+            return Loaded(Indices(dataset))
         if isinstance(dataset, Iterable):
             return IterableSource(dataset)
     raise ValueError(
@@ -47,70 +53,49 @@ def as_stream(dataset: Input[T]) -> Stream[T]:
     )
 
 
-class IndexedSource(Stream[T]):
-    """A list or a map-style dataset. Its place is the number of samples read."""
-
-    def __init__(self, dataset: MapStyle[T]) -> None:
-        self._dataset, self._size = dataset, len(dataset)
-        super().__init__(f"<{self._size} samples>", (range(self._size + 1),))
-
-    def _read(self, epoch: int, place: Place, path: Path) -> Reader[T]:
-        (count,) = place
-
-        def items() -> Iterator[T]:
-            nonlocal count
-            if hasattr(self._dataset, "set_epoch"):
-                as_own_call(self._dataset.set_epoch, epoch)
-            # Such a dataset cannot split itself among workers, as an iterable one does.
-            number, workers = this_worker()
-            for index in self._order(range(number, self._size, workers), epoch, count):
-                sample = self._dataset[index]
-                count += 1
-                yield sample
-
-        return Reader(items(), lambda again: (count - again,))
-
-    def _order(self, indices: range, epoch: int, start: int) -> Iterable[int]:
-        """A worker's indices in the order in which it reads them, without the first `start`."""
-        return indices[start:]
-
-
 class IterableSource(Stream[T]):
     """Its place is the dataset's own state, the samples read since, and whether it has ended.
 
     For a dataset without a state, the first of these is the fingerprint that a replay must reach.
+    One that is split also counts all of its samples.
     """
 
-    def __init__(self, dataset: Iterable[T]) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Iterable[T], split: Split | None = None) -> None:
+        self._dataset, self._split = dataset, split
         self._first_state: SavedState | None = None
         is_moved = keeps_state(dataset) or isinstance(dataset, Iterator)
-        cursors = [dataset] if is_moved and not hugging_face.is_stream(dataset) else []
-        super().__init__("<iterable>", (None, COUNT, FLAG), cursors)
+        self._cursor = dataset if is_moved and not hugging_face.is_stream(dataset) else None
+        super().__init__(described("<iterable>", split))
 
-    def _read(self, epoch: int, place: Place, path: Path) -> Reader[T]:
-        saved, count, has_ended = place
+    def _form(self, is_old: bool) -> Form:
+        return None, COUNT, FLAG, *([COUNT] if self._description != "<iterable>" else [])
+
+    def _with_split(self, split: Split) -> Stream[T]:
+        return IterableSource(self._dataset, split)
+
+    def _read(self, reading: Reading, place: Place) -> Reader[T]:
+        saved, count, has_ended, total = (*place, 0)[:4]
         source: _Samples[T] | None = None
         is_due = False  # whether to take the dataset's state before the next sample
 
         def items() -> Iterator[T]:
-            nonlocal source, count, has_ended
+            nonlocal source, count, has_ended, total
             if has_ended:
                 return
-            opened = _Samples[T](self._rewound(), _key_of(epoch, path))
-            opened.reset(epoch, SavedState(saved, 1) if isinstance(saved, tuple) else None)
+            opened = self._opened(reading, total - count)
+            opened.reset(reading.epoch, SavedState(saved, 1) if isinstance(saved, tuple) else None)
             if count and opened.is_replayed:
                 _warn_of_replay(opened.holder, count)
             opened.replay(opened.reads + count, saved if isinstance(saved, int) else None)
             source = opened
             while (sample := opened.read()) is not END:
-                count += 1
+                count, total = count + 1, total + 1
                 yield sample
                 if is_due:
-                    place_now(False)
+                    own_place(False)
             has_ended = 1
 
-        def place_now(again: bool) -> Place:
+        def own_place(again: bool) -> Place:
             nonlocal saved, count, is_due
             if has_ended:
                 return None, 0, 1  # its own state may have gone back to the start
@@ -121,7 +106,18 @@ class IterableSource(Stream[T]):
                 saved, count = state.thaw(), 0
             return saved, count - again, 0
 
-        return Reader(items(), place_now)
+        return Reader(items(), lambda again: (*own_place(again), total - again)[: len(place)])
+
+    def _opened(self, reading: Reading, done: int) -> "_Samples[T]":
+        dataset, ranks = self._rewound(), self._split.ranks if self._split else Ranks(0, 1)
+        if ranks.num_replicas > 1 and hugging_face.is_stream(dataset):
+            dataset, ranks = hugging_face.own_share(dataset, *ranks), Ranks(0, 1)
+        if ranks.num_replicas == 1:
+            return _Samples(dataset, key_of(reading), ranks, done)
+        # All ranks must read one order, so they get the same draws. Threads cannot be given any.
+        is_threaded = (sample := context.current.get()) and sample.batch.threaded
+        key = keys.split_source(this_worker()[0], reading.epoch, reading.path)
+        return _Samples(dataset, None if is_threaded else key, ranks, done)
 
     def _rewound(self) -> object:
         dataset: Any = self._dataset
@@ -143,55 +139,66 @@ class _Samples(Source[T]):
     dataset without a state is read in chunks, and each chunk has seeds of its own.
     """
 
-    def __init__(self, dataset: object, key: Key | None) -> None:
+    def __init__(self, dataset: object, key: Key | None, ranks: Ranks, done: int) -> None:
         super().__init__(dataset)
-        self._key = key
+        self._key, self._ranks, self._done = key, ranks, done
         self._checksums: dict[int, int] = {}  # of the first sample of the last two chunks
 
     def checksum(self, reads: int) -> int | None:
-        return self._checksums.get((reads - 1) // _CHUNK)
+        return self._checksums.get((reads - 1) // CHUNK)
 
     def reset(self, epoch: int | None, saved: SavedState | None = None) -> None:
         with seeded(self._key):
             super().reset(epoch, saved)
         self.is_replayed = not self.has_state or hugging_face.has_shuffle_buffer(self.holder)
-        is_chunked = self._key and self.is_replayed
-        self._samples = _in_chunks(self.iterator, self._key) if is_chunked else self.iterator
+        samples = hugging_face.rows_or_failures(self.holder, self.iterator)
+        if is_split := self._ranks.num_replicas > 1:
+            samples = _own_samples(samples, self._ranks)
+        if self._key and self.is_replayed:
+            samples = _in_chunks(samples, self._key, CHUNK, 0)
+        elif self._key and is_split:  # Reading ahead would move its state on.
+            samples = _in_chunks(samples, self._key, 1, self._done)
+        self._samples = samples
 
     def _read(self, number: int) -> Any:
         # A `for` over the samples would call `iter()` again, which rewinds some datasets.
         sample = next(self._samples, END)
-        if not number % _CHUNK and self.is_replayed:
-            self._checksums[number // _CHUNK] = fingerprint(sample)
-            self._checksums.pop(number // _CHUNK - 2, None)
+        if not number % CHUNK and self.is_replayed:
+            self._checksums[number // CHUNK] = fingerprint(sample)
+            self._checksums.pop(number // CHUNK - 2, None)
         return sample
 
     def _is_at(self, expected: int | None) -> bool:
         return expected in (None, self.checksum(self.reads))
 
 
-def _in_chunks(samples: Iterator[T], key: Any) -> Iterator[T]:
-    for number in itertools.count():
+def _own_samples(samples: Iterator[T], ranks: Ranks) -> Iterator[T]:
+    """Ranks take samples in turn. Each reads a whole round, so that their draws stay in step."""
+    while True:
+        own = END
+        for rank in range(ranks.num_replicas):
+            if (sample := next(samples, END)) is END:
+                break
+            own = sample if rank == ranks.rank else own
+        if own is not END:
+            yield own
+        if sample is END:
+            return
+
+
+def _in_chunks(samples: Iterator[T], key: Key, size: int, first: int) -> Iterator[T]:
+    for number in itertools.count(first):
         chunk: list[T] = []
         try:
             with seeded((*key, number)):
-                while len(chunk) < _CHUNK and (sample := next(samples, END)) is not END:
+                while len(chunk) < size and (sample := next(samples, END)) is not END:
                     chunk.append(sample)
         except Exception:
             yield from chunk
             raise
         yield from chunk
-        if len(chunk) < _CHUNK:
+        if len(chunk) < size:
             return
-
-
-def _key_of(epoch: int, path: Path) -> Key | None:
-    """None unless a loader seeds the global generators for each batch."""
-    if (sample := context.current.get()) is None:
-        return None
-    batch = sample.batch
-    is_seeded = batch.seeded and not (batch.threaded or batch.seeds_samples)
-    return keys.source(batch.key, epoch, path) if is_seeded else None
 
 
 def _warn_of_replay(dataset: object, count: int) -> None:

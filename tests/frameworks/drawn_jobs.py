@@ -30,8 +30,8 @@ from headrace import samplers, streams
 SIZE, BATCH, EPOCHS = 24, 2, 3
 FRAMEWORKS = "torch.save", "dcp", "accelerate", "lightning", "fabric", "transformers"
 MAP_STYLE = "map", "map with a state"
-STREAMS = "stream", "stream with a state", "our stream"
-SPLITTING = "DistributedSampler", "ShardedSampler", "split batches"
+STREAMS = "stream", "stream with a state", "our stream", "our list"
+SPLITTING = "DistributedSampler", "ShardedSampler", "blocks", "split batches"
 WHOLE = "shuffle", "sequential", "ShuffleSampler", "whole batches"
 
 
@@ -50,10 +50,11 @@ class Job:
     look: int  # the step after which rank `looker` looks at a batch
     looks_after_epoch: bool  # instead, it looks when that step's epoch has ended
     looker: int
+    is_cut: bool  # Its epochs have `batches_per_epoch`, and are half as long.
 
     @property
     def steps(self):
-        return SIZE // BATCH // self.ranks
+        return SIZE // BATCH // self.ranks // (1 + self.is_cut)
 
     @classmethod
     def draw(cls, seed):
@@ -63,7 +64,8 @@ class Job:
         kind = "map" if framework == "transformers" else draw.choice(["map", *MAP_STYLE, *STREAMS])
         is_split = ranks == 1 or framework not in ("torch.save", "dcp")
         sampler = draw.choice(SPLITTING + WHOLE * is_split) if kind in MAP_STYLE else None
-        workers, steps = draw.choice([0, 0, 1, 2]), SIZE // BATCH // ranks
+        is_cut = ranks < 3 and draw.random() < 0.25
+        workers, steps = draw.choice([0, 0, 1, 2]), SIZE // BATCH // ranks // (1 + is_cut)
         flags = [draw.random() < 0.5 for _ in range(4)]
         stop, look = draw.randrange(1, EPOCHS * steps), draw.randrange(EPOCHS * steps)
         if draw.random() < 0.3:
@@ -73,7 +75,7 @@ class Job:
             look, flags[3] = look - look % steps + 2, False  # Between epochs it would take one.
         has_seed = flags[1] or framework == "transformers"
         options = workers, flags[0] and workers > 0, has_seed, names, stop, look, flags[3]
-        return cls(seed, ranks, framework, kind, sampler, *options, draw.randrange(ranks))
+        return cls(seed, ranks, framework, kind, sampler, *options, draw.randrange(ranks), is_cut)
 
 
 def sample(index, extra=0):
@@ -142,6 +144,9 @@ def make_loader(job):
         "stream": lambda: Stream(own),
         "stream with a state": lambda: StreamWithState(own),
         "our stream": lambda: streams.shuffle(Stream(own), 5),
+        "our list": lambda: streams.shuffle(
+            Map() if job.framework == "accelerate" else streams.split(Map()), 5
+        ),
     }[job.data]()
     lengths, order = [index % 5 for index in range(SIZE)], {"batch_size": BATCH}
     if job.sampler == "shuffle":
@@ -150,6 +155,8 @@ def make_loader(job):
         count = None if job.sampler in SPLITTING else 1
         batches = samplers.LengthGroupedBatchSampler(lengths, BATCH, window=3, num_replicas=count)
         order = {"batch_sampler": batches}
+    elif job.sampler == "blocks":
+        order["sampler"] = samplers.ShardedSampler(dataset, block=3)
     elif job.sampler not in (None, "sequential"):
         order["sampler"] = getattr(samplers, job.sampler)(dataset)
     return headrace.StatefulDataLoader(
@@ -159,6 +166,7 @@ def make_loader(job):
         persistent_workers=job.persistent,
         multiprocessing_context="fork" if job.workers else None,
         seed=job.seed if job.has_seed else None,
+        batches_per_epoch=job.steps if job.is_cut else None,
     )
 
 
@@ -327,8 +335,9 @@ def faults_of(job, folder):
     resumed = run(job, folder, looks=True, resumes=True)
     everyone = [None] * job.ranks
     dist.all_gather_object(everyone, (whole, looked, resumed))
-    for epoch in range(EPOCHS):
-        steps = slice(epoch * job.steps, (epoch + 1) * job.steps)
+    length = job.steps * (1 + job.is_cut)
+    for epoch in range(EPOCHS * job.steps // length):
+        steps = slice(epoch * length, (epoch + 1) * length)
         seen = [index for whole, _, _ in everyone for batch in whole[steps] for index in batch[0]]
         if sorted(seen) != list(range(SIZE)):
             yield f"epoch {epoch} has {sorted(seen)}"

@@ -4,12 +4,13 @@ import json
 import threading
 from itertools import chain, islice
 
+import image_files
 import pytest
 import torch
 from document_streams import Stateful, document, documents, parse, plain, through_torch, tokens
 
 from headrace import DataLoader, StatefulDataLoader, collate
-from headrace.streams import mix, pack, shuffle
+from headrace.streams import mix, pack, shuffle, split
 
 SHARDS, ROWS = 4, 9
 EACH = SHARDS * ROWS  # documents in a source
@@ -50,7 +51,7 @@ def corpus(folder, rank=0, world=1):
     sources = [
         split_dataset_by_node(hugging_face(folder), rank, world),
         web.map(parse),
-        documents(2 * EACH, EACH)[rank::world],
+        split(documents(2 * EACH, EACH), world, rank),
     ]
     return pack(mix([shuffle(source, 5) for source in sources], [3, 2, 1]), 16)
 
@@ -194,3 +195,57 @@ def test_a_place_is_not_read_by_another_number_of_workers():
     stream.load_state_dict(stream.state_dict())
     with pytest.raises(ValueError, match="saved in worker 0 of 1, but is read in worker 0 of 2"):
         list(DataLoader(stream, num_workers=2))
+
+
+def test_a_webdataset_that_is_made_for_each_epoch_has_a_new_order_and_resumes(folder):
+    import webdataset
+
+    class Epochs(torch.utils.data.IterableDataset):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            tars = sorted(map(str, folder.glob("*.tar")))
+            dataset = webdataset.WebDataset(tars, shardshuffle=4, seed=self.epoch + 1)
+            return (sample["__key__"] for sample in dataset.shuffle(5, seed=self.epoch + 1))
+
+    def make():
+        return StatefulDataLoader(Epochs(), 3, num_workers=2, seed=0)
+
+    first, second = list(loader := make()), [*islice(batches := iter(loader), 5)]
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert list(resumed) == (rest := list(batches))
+    assert first != second + rest and sorted(chain(*first)) == sorted(chain(*second, *rest))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "kind", ["table", "stream", "formatted", "shuffled stream", "shuffled table"]
+)
+def test_on_error_covers_a_sample_that_cannot_be_decoded(tmp_path, kind, workers):
+    import datasets
+
+    jpegs = image_files.jpegs(12)
+    jpegs[5] = jpegs[5][:700]
+    table = datasets.Dataset.from_dict(
+        {"image": [{"bytes": each} for each in jpegs], "number": range(12)}
+    )
+    table = table.cast_column("image", datasets.Image())
+    stream = table.to_iterable_dataset(2)
+    dataset = {
+        "table": mix([table], [1]),
+        "stream": stream,
+        "formatted": stream.with_format("torch"),
+        "shuffled stream": shuffle(stream, 4),
+        "shuffled table": shuffle(table, 4),
+    }[kind]
+
+    def numbers(on_error):
+        options = {"num_workers": workers, "collate_fn": list, "on_error": on_error}
+        return [int(row["number"]) for rows in DataLoader(dataset, 2, **options) for row in rows]
+
+    assert sorted(numbers("skip")) == [number for number in range(12) if number != 5]
+    with pytest.raises(OSError, match="truncated"):
+        numbers("raise")

@@ -1,7 +1,7 @@
 """What `shuffle`, `mix` and `pack` yield, and the arguments that they refuse."""
 
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 
 import numpy as np
 import pytest
@@ -18,7 +18,17 @@ def test_shuffle_reorders_each_window(count):
     assert [n for start in (0, 10, 20) for n in sorted(order[start : start + 10])] == [
         *range(count)
     ]
-    assert order == list(shuffle(range(count), 10, seed=1))
+    windows = [[*each] for _, each in groupby(shuffle(range(count), 10, seed=1), lambda n: n // 10)]
+    assert sorted(windows, key=min) == [order[start : start + 10] for start in range(0, count, 10)]
+
+
+def test_the_windows_of_a_list_come_in_another_order_in_each_epoch():
+    stream, firsts = shuffle(range(95), 10), set()
+    for epoch in range(60):
+        stream.set_epoch(epoch)
+        assert sorted(stream) == list(range(95))
+        firsts.add(next(iter(stream)) // 10)
+    assert firsts == set(range(10))
 
 
 def test_shuffle_depends_on_seed_and_epoch_alone():
@@ -29,7 +39,7 @@ def test_shuffle_depends_on_seed_and_epoch_alone():
         return tuple(stream)
 
     assert len({order(seed, epoch) for seed in range(3) for epoch in range(3)}) == 9
-    assert [n + 50 for n in order(0, 0)[:50]] != list(order(0, 0)[50:])
+    assert [n % 50 for n in order(0, 0)[:50]] != [n % 50 for n in order(0, 0)[50:]]
 
 
 def test_a_shuffled_map_style_dataset_is_read_one_sample_at_a_time():
@@ -76,10 +86,10 @@ def test_a_source_that_starts_again_has_a_new_order_in_every_epoch():
 
 
 @pytest.mark.parametrize("on_end", ["stop", "restart", "cycle"])
-def test_an_empty_source_neither_ends_a_mix_nor_hangs_it(on_end):
-    with pytest.warns(RuntimeWarning, match="Source 0 of a mix yields nothing"):
-        assert list(islice(mix([[], [1, 2, 3]], [9, 1], on_end=on_end), 3)) == [1, 2, 3]
-        assert list(mix([[]], [1], on_end=on_end)) == []
+def test_an_empty_source_is_refused_unless_sources_may_run_out(on_end):
+    with pytest.raises(RuntimeError, match="source 0 of a mix, <0 samples>, yields nothing"):
+        list(mix([[], [1, 2, 3]], [9, 1], on_end=on_end))
+    assert list(mix([[], [1, 2, 3]], [9, 1])) == [1, 2, 3]
 
 
 def test_pack_marks_each_piece_of_a_document():

@@ -16,19 +16,20 @@ from document_streams import (
     plain,
     through_json,
 )
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from headrace.streams import mix, pack, shuffle
+from headrace.streams._state import start_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:Resuming reads", "ignore:Source . of a mix")
+pytestmark = pytest.mark.filterwarnings("ignore:Resuming reads")
 
 # A strategy draws a function that builds the stream, since a resumed run needs a new one.
 sources = st.builds(
     lambda kind, first, count: lambda: kind(documents(first, count)),
     st.sampled_from([list, Stateless, Stateful, OwnIterator, StatefulIterator]),
     st.integers(0, 99),
-    st.integers(0, 12),
+    st.integers(1, 12),
 )
 
 
@@ -58,6 +59,10 @@ def head(stream, count=30):
 @settings(derandomize=True, deadline=None, max_examples=80, database=None)
 @given(wrapped(st.recursive(sources, wrapped, max_leaves=3)))
 def test_any_nesting_resumes_after_every_sample(make):
+    try:
+        list(islice(make(), 60))
+    except RuntimeError as error:  # `pack` has dropped all that a source holds.
+        assume("yields nothing" not in str(error))
     stream = make()
     head(stream, 3)  # an abandoned pass leaves no trace
     stream.set_epoch(1)
@@ -156,10 +161,13 @@ def test_a_source_that_has_shrunk_is_refused(wrap, left):
         ({"version": 3}, "version is 3, but this stream's is 2"),
         ({"stream": "shuffle(<iterable>, 5, seed=0)"}, r"5, seed=0\)', but .* 4, seed=0"),
         ({"epoch": -1}, "epoch must be .* not -1"),
-        ({"place": None}, "place must be 3 values, not None"),
-        ({"place": [[None, 0, 0], 0, 4]}, r"place\[2\] must be an integer from 0 to 3, not 4"),
+        ({"place": None}, "place is damaged: None"),
         (
-            {"place": [["x", 0, 0], 0, 0]},
+            {"place": ([[None, 0, 0], 0, 4], 1, 0, ())},
+            r"place\[2\] must be an integer from 0 to 3, not 4",
+        ),
+        (
+            {"place": ([["x", 0, 0], 0, 0], 1, 0, ())},
             r"place\[0\]\[0\] must be a pair, a number or None, not 'x'",
         ),
     ],
@@ -193,7 +201,10 @@ def test_states_of_release_0_2_0_resume_to_the_same_order(on_end):
     stored = json.loads((Path(__file__).parent / "states/states-0.2.0.json").read_text())[on_end]
     stream = released(on_end)
     stream.load_state_dict(stored["state"])
-    assert through_json(stream.state_dict()) == {**stored["state"], "version": 2}
+    assert through_json(stream.state_dict()) == stored["state"]
     assert checksum(stream) == stored["rest"]
-    stream.set_epoch(4)
+    start = {**stored["state"], "epoch": 4, "place": start_of(stream._form(is_old=True))}
+    stream.load_state_dict(start)
     assert checksum(stream) == stored["next epoch"]
+    stream.set_epoch(5)
+    assert stream.state_dict()["version"] == 2

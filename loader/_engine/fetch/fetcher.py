@@ -47,7 +47,7 @@ class Fetcher:
         # Seeding from a background thread would disturb whoever else is drawing.
         reseeds = begin.seeded and not (self._threaded and self._config.num_workers)
         # Lanes load a batch's samples in any order.
-        each = begin.seeds_samples or self.overlaps
+        each = begin.is_old or self.overlaps
         self._new_batch = partial(_new_batch, begin, self._config, reseeds, self._threaded, each)
         if self._reader:
             self._reader.close()
@@ -160,6 +160,7 @@ def _new_batch(
         decoder=config.decoder,
         seeds_samples=each,
     )
+    batch.is_old = begin.is_old
     if config.store:
         readers.install()
         batch.visit = Visit(config.store, threaded)

@@ -8,7 +8,7 @@ from typing import Any
 from headrace._config import Config
 from headrace._core import context
 from headrace._core.context import BatchContext, SampleContext
-from headrace._core.errors import FailedSample
+from headrace._core.errors import FailedSample, Outlasting
 from headrace._core.messages import Begin, Progress, add_note
 from headrace._core.own_draws import awaited_by
 from headrace._core.sources import END, SavedState, Source, fingerprint
@@ -103,6 +103,8 @@ class Streamed(Source[list[Any] | Exception]):
         if isinstance(self._loader.lanes, TaskLanes):
             self._reader = self._loader.lanes.reader(self.holder)
             return self._reader.iterator
+        if self._begin.quirks and self._config.on_error != "raise":
+            return self._begin.quirks.outlast_errors(self.holder, iter(self.holder))
         return iter(self.holder)
 
     def _read(self, number: int) -> Any:
@@ -149,9 +151,9 @@ class Streamed(Source[list[Any] | Exception]):
         return items
 
     def _lose(self, batch: BatchContext, error: Exception, slot: int) -> FailedSample:
-        if self._config.on_error != "raise" and (
-            inspect.isgenerator(self.iterator) or inspect.isasyncgen(self.iterator)
-        ):
+        items = self.iterator.generator if isinstance(self.iterator, Outlasting) else self.iterator
+        has_died = inspect.isasyncgen(items) or (inspect.isgenerator(items) and not items.gi_frame)
+        if self._config.on_error != "raise" and has_died:
             # Going on would look like success, with the rest of the stream missing.
             add_note(
                 error,
