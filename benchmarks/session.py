@@ -23,7 +23,9 @@ PACKAGES = (
     "pillow",
     "nvidia-dali-cuda120",
     "nvidia-dali-cuda130",
+    "av",
     "timm",
+    "torchcodec",
     "spdl",
     "turboloader",
 )

@@ -31,7 +31,7 @@ class Contender:
 
     @property
     def ours(self) -> bool:
-        return self.build.startswith("ours:")
+        return self.name.startswith("headrace")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ __version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
     from headrace import shards
+    from headrace import video as video  # It needs an extra, so `import *` leaves it out.
     from headrace._images.decoder import ImageDecoder
     from headrace._images.graph_decoder import GraphDecoder
 else:
@@ -33,7 +34,7 @@ else:
     _LAZY = {"GraphDecoder": "_images.graph_decoder", "ImageDecoder": "_images.decoder"}
 
     def __getattr__(name):
-        if name == "shards":
+        if name in ("shards", "video"):
             return import_module(f"headrace.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")

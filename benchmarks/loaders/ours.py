@@ -23,6 +23,13 @@ def staged(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
     return stock(job, dataset, **settings)
 
 
+def clips(job: Job, dataset: Any, **settings: Any) -> Iterable[Any]:
+    from benchmarks.videos import with_headrace
+
+    dataset.reader = with_headrace
+    return stock(job, dataset, **settings)
+
+
 class AlwaysFirst:
     """A new loader for each epoch, so that each pays for filling a cache, and for removing it."""
 

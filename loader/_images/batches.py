@@ -20,7 +20,7 @@ from headrace._core.seeds import seeded
 from headrace._images.codecs import dali, files
 from headrace._images.plan import describe, make_plan, outline
 from headrace._images.program import Program
-from headrace._images.record import collation, methods, pillow, shortcuts, tensor, torchvision
+from headrace._images.record import clip, collation, methods, pillow, shortcuts, tensor, torchvision
 from headrace._images.record.collation import Tape
 from headrace._images.record.image import DeferredImage
 from headrace._images.record.recording import Cell, Recording, Setup, collating, fill
@@ -59,7 +59,7 @@ class ImageSettings:
 
 @cache
 def _install_hooks() -> None:
-    tensor.recorders += collation.record, methods.record
+    tensor.recorders += collation.record, clip.record, methods.record
     for module in pillow, torchvision, collation, shortcuts:
         module.install()
 

@@ -115,7 +115,7 @@ def _no_gain(result: Result) -> str | None:
     gains = "with DALI", "resize"
     if any(rank == BY_GROUP or any(gain in text for gain in gains) for rank, text in lines):
         return None
-    nothing = "the dataset opens no JPEG with Pillow, and gives torchvision no RGB or grey image"
+    nothing = "the dataset opens no JPEG with Pillow, and gives torchvision no image or clip"
     return next((text for rank, text in lines if rank == EARLY), nothing)
 
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _TRIES, _FIRST_PAUSE_SECONDS = 6, 0.1
-_IN_FLIGHT = 32
+_IN_FLIGHT = 64
 # A shard is indexed in reads of this size, since a request for each header would take far longer.
 _STREAMED_BYTES = 2**23
 # What a store tells of a file's version.
@@ -52,6 +52,10 @@ class IgnoredRange(OSError):
 class Storage:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
+        self._opened: dict[tuple[int, str], tuple[Any, str]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self._options,)
 
     def find(self, urls: Urls) -> list[Shard]:
         given = [urls] if isinstance(urls, str | os.PathLike) else urls
@@ -132,10 +136,12 @@ class Storage:
         return Shard(url, info["size"], " ".join(str(info[n]) for n in _VALIDATORS if n in info))
 
     def _open(self, url: str) -> tuple[Any, str]:
-        """fsspec keeps a client for each process, so a fork gets a new one."""
-        import fsspec
+        """A file system and a path in it. A fork needs a client of its own."""
+        if (key := (os.getpid(), url)) not in self._opened:
+            import fsspec
 
-        return fsspec.core.url_to_fs(url, **self._options)  # type: ignore[no-any-return]
+            self._opened[key] = fsspec.core.url_to_fs(url, **self._options)
+        return self._opened[key]
 
 
 class _Ranges(io.RawIOBase):

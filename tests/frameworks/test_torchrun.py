@@ -17,8 +17,8 @@ EXAMPLE = ROOT / "examples" / "distributed.py"
 FATAL_STEP, LAST_SAVE = 23, 20  # an epoch has 16 steps
 
 
-def torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+def torchrun(*arguments, ranks=2):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -121,3 +121,37 @@ def test_pretraining_gives_the_losses_of_an_uncut_run_after_a_kill(tmp_path):
     assert_same(
         *(torch.load(tmp_path / run / "checkpoint.pt")["model"] for run in ("cut", "whole"))
     )
+
+
+KILLED_IN_MID_EPOCH = """
+import os, signal, sys
+from pathlib import Path
+
+sys.path.insert(0, sys.argv[1])
+import train_shards as example
+
+def replace_and_die(partial, checkpoint, replace=os.replace, saves=iter(range(26, -1, -1))):
+    replace(partial, checkpoint)
+    if str(checkpoint).endswith(".pt") and not next(saves):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+if __name__ == "__main__":
+    os.replace = replace_and_die
+    example.train(Path(sys.argv[2]), sys.argv[3], epochs=3)
+"""
+
+
+def test_training_from_shards_over_http_resumes_on_other_ranks(tmp_path):
+    example, script = EXAMPLE.with_name("train_shards.py"), tmp_path / "killed.py"
+    script.write_text(KILLED_IN_MID_EPOCH)
+    command = [sys.executable, example, "serve", "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            urls = re.search(r"http://[\d.:]+", server.stdout.readline())[0] + "/{0..2}.tar"
+            _, output = torchrun(script, example.parent, tmp_path / "run.pt", urls)
+            assert "SIGKILL" in output and "epoch 1" not in output, output
+            code, output = torchrun(example, "train", tmp_path / "run.pt", "--urls", urls, ranks=3)
+        finally:
+            server.terminate()
+    assert code == 0 and "resuming epoch 1 after 84 samples" in output, output
+    assert output.count("240 samples, 240 distinct, of 240") == 2

@@ -1,4 +1,4 @@
-"""Runs the examples as a user would. Those that need a framework are in tests/integrations."""
+"""Runs the examples as a user would. Those that need a framework are in tests/frameworks."""
 
 import re
 import runpy
@@ -77,6 +77,12 @@ class TestDecoding:
         (loss,) = losses(output)
         assert 0 < loss < 10 and " on cuda" in output
         assert "decode: stage, on the GPU, with DALI" in output
+
+
+def test_train_video_learns(run_here):
+    output = run_here("train_video.py")
+    assert losses(output)[-1] < 0.5 * losses(output)[0]
+    assert "cache: 90% hits" in output
 
 
 def test_http_images_gives_torchs_images():

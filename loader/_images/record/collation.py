@@ -18,6 +18,7 @@ from headrace._images.pixels import Pixels
 from headrace._images.plan import BY_GROUP, make_plan, outline
 from headrace._images.program import Origin, Program
 from headrace._images.record import recording
+from headrace._images.record.clip import programs_of
 from headrace._images.record.hooks import Function, hook
 from headrace._images.record.recording import Cell, Recording
 from headrace._images.record.tensor import DeferredTensor, program_of, real, with_cell
@@ -73,12 +74,21 @@ class Tape:
         return None
 
     def stack(self, current: Recording, tensors: Sequence[Any]) -> Tensor | None:
-        programs = [found for each in tensors if (found := program_of(each) or in_memory(each))]
+        if not tensors or (isinstance(tensors[0], tv_tensors.TVTensor) and _stacks_to_subclass()):
+            return None
+        clips = [programs_of(each) or [] for each in tensors]
+        if (frames := len(clips[0])) and {*map(len, clips)} == {frames}:
+            programs = [program for clip in clips for program in clip]
+        else:
+            frames = 0
+            programs = [found for each in tensors if (found := program_of(each) or in_memory(each))]
         if len(programs) < len(tensors) or len({(one.shape, one.dtype) for one in programs}) > 1:
             return None  # Torch converts these, or says what is wrong.
-        if isinstance(tensors[0], tv_tensors.Image) and _stacks_to_subclass():
-            return None
-        return self._result(current, self.add_column(programs))
+        number = self.add_column(programs)
+        if frames:  # The frames of all clips are one column of images.
+            self.steps.append(Step("unflatten", (Slot(number), 0, (len(clips), frames)), {}))
+            self._shapes.append(self._shapes[number].unflatten(0, (len(clips), frames)))
+        return self._result(current, len(self._shapes) - 1)
 
     def mix(self, current: Recording, method: str, args: Sequence[Any], kwargs: Any) -> Any:
         in_place = method in _IN_PLACE.split()

@@ -5,10 +5,13 @@ from __future__ import annotations
 import threading
 from typing import Any, SupportsIndex
 
+import torch
 from PIL import Image
+from torch import Tensor
 
-from headrace._images.pixels import Array, as_image
-from headrace._images.program import Origin, Program
+from headrace._images.kernels import tensors
+from headrace._images.pixels import Array, Pixels, as_array, as_image
+from headrace._images.program import Op, Origin, Program
 from headrace._images.record.hooks import Alike
 from headrace._images.record.recording import Cell, Recording
 
@@ -75,6 +78,14 @@ def in_memory(array: Array) -> Program:
     """Nobody else may hold the array."""
     shape = array.shape[2], array.shape[0], array.shape[1]
     return Program(Origin(array, shape), shape)
+
+
+def _as_interleaved(pixels: Pixels) -> Tensor:
+    array = as_array(pixels) if isinstance(pixels, Image.Image) else as_array(pixels).copy()
+    return torch.from_numpy(array).permute(2, 0, 1)
+
+
+AS_TENSOR = Op(tensors.unchanged, (), (), (_as_interleaved,))
 
 
 def program_of(image: Image.Image) -> Program | None:

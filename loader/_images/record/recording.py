@@ -53,6 +53,10 @@ class Cell:
     def program(self) -> Program | None:
         return self.own
 
+    @property
+    def is_deferred(self) -> bool:
+        return self.program is not None
+
     def made(self) -> Pixels:
         """The pixels, which are made now if need be."""
         if self.pixels is None:

@@ -52,8 +52,8 @@ class DeferredTensor(Tensor, metaclass=_AlikeTensor):  # type: ignore[metaclass]
 
     def as_subclass(self, cls: type[Any]) -> Any:  # Torch offers no hook for this one.
         kind = _STAND_INS.get(cls)
-        if kind and (current := recording.deferring()) and (program := self._cell.program):
-            return with_cell(current, self._cell, program.shape, self.dtype, kind)
+        if kind and (current := recording.deferring()) and self._cell.is_deferred:
+            return with_cell(current, self._cell, self.shape, self.dtype, kind)
         return real(self).as_subclass(getattr(cls, "_plain", cls))
 
     @classmethod
@@ -94,9 +94,19 @@ class DeferredTVImage(DeferredTensor, tv_tensors.Image):  # type: ignore[misc]
         return image
 
 
+class DeferredTVVideo(DeferredTensor, tv_tensors.Video):  # type: ignore[misc]
+    _plain = tv_tensors.Video
+
+    @classmethod
+    def wrap(cls, tensor: Tensor, like: Tensor, **_: object) -> Tensor:
+        video: Tensor = tensor.as_subclass(tv_tensors.Video)
+        return video
+
+
 _STAND_INS: dict[type, type[DeferredTensor]] = {
     Tensor: DeferredTensor,
     tv_tensors.Image: DeferredTVImage,
+    tv_tensors.Video: DeferredTVVideo,
 }
 
 

@@ -22,8 +22,8 @@ from headrace._images.kernels import colour, filters, geometry, tensors
 from headrace._images.kernels.kernel import Kernel
 from headrace._images.pixels import Box, Pixels, as_array
 from headrace._images.program import Op, Program
+from headrace._images.record import clip, pillow, recording
 from headrace._images.record import image as images
-from headrace._images.record import pillow, recording
 from headrace._images.record.hooks import Function, hook
 from headrace._images.record.methods import padded, per_channel
 from headrace._images.record.pillow import are_real, are_whole, by_pillow
@@ -41,7 +41,8 @@ def install() -> None:
     hook(v1, "to_tensor", Image.Image, _to_tensor)
     hook(v1, "pil_to_tensor", Image.Image, _pil_to_tensor)
     hook(v1, "to_pil_image", DeferredTensor, _to_pil_image)
-    hook(tv_tensors.Image, "__new__", type, _to_tv_image)
+    for kind in tv_tensors.Image, tv_tensors.Video:
+        hook(kind, "__new__", type, _to_tv_image)
     for recorder in pad, adjust_hue, to_grayscale:
         pillow.record(v1_pil, recorder.__name__, recorder, keeps_info=False)
     # These would be recorded further down too. For small images the way there is most of the cost.
@@ -67,6 +68,8 @@ def _on_tensors(recorder: Function) -> Function:
     @functools.wraps(recorder)
     def instead(real: Function, tensor: Tensor, *arguments: Any) -> Tensor | None:
         current = recording.deferring()
+        if type(tensor) is DeferredTensor and tensor.ndim == 4:
+            return clip.by_frame(tensor, lambda frame: instead(real, frame, *arguments))  # type: ignore[no-any-return]
         if current and type(tensor) is DeferredTensor and (program := program_of(tensor)):  # noqa: SIM102
             if result := recorder(real, program, *arguments):
                 return deferred_tensor(current, result)
@@ -183,6 +186,8 @@ def resize_v2(
 
 def _normalize(real: Function, tensor: Tensor, mean: Any, std: Any, inplace: Any) -> Tensor | None:
     """Its own code is recorded too, but takes several times as long."""
+    if type(tensor) is DeferredTensor and tensor.ndim == 4:
+        return clip.by_frame(tensor, lambda frame: _normalize(real, frame, mean, std, inplace))  # type: ignore[no-any-return]
     current, image = recording.deferring(), program_of(tensor)
     if not (current and image and type(tensor) is DeferredTensor) or image.dtype is torch.uint8:
         return None
@@ -237,19 +242,13 @@ def _as_planes(pixels: Pixels, dtype: torch.dtype) -> Tensor:
 def _pil_to_tensor(real: Function, image: Image.Image) -> Tensor | None:
     if (current := recording.deferring()) is None or (program := _program(current, image)) is None:
         return None
-    return deferred_tensor(current, program.converted(_AS_TENSOR, torch.uint8))
-
-
-def _as_interleaved(pixels: Pixels) -> Tensor:
-    array = as_array(pixels) if isinstance(pixels, Image.Image) else as_array(pixels).copy()
-    return torch.from_numpy(array).permute(2, 0, 1)
+    return deferred_tensor(current, program.converted(images.AS_TENSOR, torch.uint8))
 
 
 def _copied_array(tensor: Tensor) -> Pixels:
     return as_array(tensor).copy()
 
 
-_AS_TENSOR = Op(tensors.unchanged, (), (), (_as_interleaved,))
 _AS_IMAGE = Op(tensors.unchanged, (), (), (_copied_array,))
 
 
@@ -275,8 +274,12 @@ def _to_pil_image(real: Function, tensor: Tensor, mode: Any) -> Image.Image | No
 def _to_tv_image(
     real: Function, kind: type, data: Any, dtype: Any, device: Any, requires_grad: Any
 ) -> Tensor | None:
-    if kind is not tv_tensors.Image or (dtype, device, requires_grad) != (None, None, None):
+    if (dtype, device, requires_grad) != (None, None, None):
         return None
+    if kind is not tv_tensors.Image:
+        return (
+            data.as_subclass(kind) if kind is tv_tensors.Video and clip.programs_of(data) else None
+        )
     data = v1.pil_to_tensor(data) if isinstance(data, images.DeferredImage) else data
     return data.as_subclass(kind) if isinstance(data, DeferredTensor) else None
 
