@@ -8,6 +8,7 @@ import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,11 +45,19 @@ def seed_generators(key: Key) -> None:
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
 
 
+def _numpy_state() -> Any:
+    """NumPy takes the words back one by one, which is four times as fast from a list."""
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
+
+
 @contextmanager
 def generators_kept(others: Sequence[torch.Generator] = ()) -> Iterator[None]:
     """Leave the global CPU generators, and `others`, as they were found."""
     torch_states = [(each, each.get_state()) for each in (torch.default_generator, *others)]
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    python_state, numpy_state = random.getstate(), _numpy_state()
 
     def restore() -> None:
         for generator, state in torch_states:

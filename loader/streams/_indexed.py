@@ -19,7 +19,8 @@ from ._stream import Reader, Reading, Split, Stream, this_worker
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 # Seeding takes as long as reading many cheap samples, so it is done once for this many.
-CHUNK = 32
+# Saved states depend on it.
+_CHUNK = 128
 
 
 @runtime_checkable
@@ -105,7 +106,7 @@ class Loaded(Stream[T]):
         def chunks() -> Iterator[T]:
             """What is read again during a later batch must have the draws that it first had."""
             nonlocal before, used
-            while pairs := list(islice(own, CHUNK)):
+            while pairs := list(islice(own, _CHUNK)):
                 with seeded((*key, self.order._position(before))):
                     samples = [*map(_load, pairs)]
                 for sample in samples[used:]:

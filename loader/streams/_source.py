@@ -14,12 +14,14 @@ from headrace._core.sources import END, SavedState, Source, fingerprint, keeps_s
 from headrace._frameworks import hugging_face
 from headrace.samplers._ranks import Claim, Ranks
 
-from ._indexed import CHUNK, Indices, Loaded, MapStyle, described, key_of
+from ._indexed import Indices, Loaded, MapStyle, described, key_of
 from ._state import COUNT, FLAG, Form, Place
 from ._stream import Reader, Reading, Split, Stream, this_worker
 
 T = TypeVar("T")
 Input = Iterable[T] | MapStyle[T]
+# This many samples share their seeds and a checksum. Saved states depend on it.
+_CHUNK = 32
 
 
 def split(source: Input[T], num_replicas: int | None = None, rank: int | None = None) -> Stream[T]:
@@ -145,7 +147,7 @@ class _Samples(Source[T]):
         self._checksums: dict[int, int] = {}  # of the first sample of the last two chunks
 
     def checksum(self, reads: int) -> int | None:
-        return self._checksums.get((reads - 1) // CHUNK)
+        return self._checksums.get((reads - 1) // _CHUNK)
 
     def reset(self, epoch: int | None, saved: SavedState | None = None) -> None:
         with seeded(self._key):
@@ -155,7 +157,7 @@ class _Samples(Source[T]):
         if is_split := self._ranks.num_replicas > 1:
             samples = _own_samples(samples, self._ranks)
         if self._key and self.is_replayed:
-            samples = _in_chunks(samples, self._key, CHUNK, 0)
+            samples = _in_chunks(samples, self._key, _CHUNK, 0)
         elif self._key and is_split:  # Reading ahead would move its state on.
             samples = _in_chunks(samples, self._key, 1, self._done)
         self._samples = samples
@@ -163,9 +165,9 @@ class _Samples(Source[T]):
     def _read(self, number: int) -> Any:
         # A `for` over the samples would call `iter()` again, which rewinds some datasets.
         sample = next(self._samples, END)
-        if not number % CHUNK and self.is_replayed:
-            self._checksums[number // CHUNK] = fingerprint(sample)
-            self._checksums.pop(number // CHUNK - 2, None)
+        if not number % _CHUNK and self.is_replayed:
+            self._checksums[number // _CHUNK] = fingerprint(sample)
+            self._checksums.pop(number // _CHUNK - 2, None)
         return sample
 
     def _is_at(self, expected: int | None) -> bool:
