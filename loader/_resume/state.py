@@ -1,4 +1,4 @@
-"""The saved form of a position. docs/long-runs.md gives the format; every release must open it."""
+"""The saved form of a position. docs/formats.md gives the format; every release must open it."""
 
 import copy
 import reprlib

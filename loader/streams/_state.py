@@ -1,4 +1,4 @@
-"""The saved form of a stream's place. docs/streams.md gives the format."""
+"""The saved form of a stream's place. docs/formats.md gives the format."""
 
 from __future__ import annotations
 
