@@ -6,7 +6,6 @@ libraries are not followed: their versions stand for them.
 
 import dis
 import functools
-import importlib
 import os
 import random
 import re
@@ -14,8 +13,9 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -68,6 +68,8 @@ class Fingerprint:
             self._add_object(value, kind)
 
     def _add_object(self, value: Any, kind: type) -> None:
+        if compiled := _compiled_digest(getattr(value, "__module__", None)):
+            self._note(compiled)
         if kind is list:
             self._follow("list", value)
         elif kind is dict:
@@ -79,7 +81,7 @@ class Fingerprint:
         elif kind is MethodType:
             self._follow("method", [value.__func__, value.__self__])
         elif isinstance(value, ModuleType):
-            self._add_module(value, ())
+            self._add_module(value, None)
         elif isinstance(value, type):
             self._note(f"{value.__module__}.{value.__qualname__}")
             if not _is_installed(value.__module__):
@@ -100,13 +102,14 @@ class Fingerprint:
             self._follow("property", [value.fget])
         elif isinstance(value, functools.cached_property):
             self._follow("property", [value.func])
-        elif (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
-            self._follow("wrapper", [wrapped])
+        elif _is_librarys_wrapper(value, kind):  # What else it holds may be a cache or a lock.
+            settings = [each for each in vars(value).values() if type(each) in _ATOMS]
+            self._follow(kind.__name__, [value.__wrapped__, *settings])
         elif isinstance(value, staticmethod | classmethod):
             self._follow("wrapper", [value.__func__])
         elif kind is BuiltinFunctionType:
-            owner = value.__self__
-            self._follow(value.__qualname__, [] if isinstance(owner, ModuleType) else [owner])
+            owners = [] if value.__module__ else [value.__self__]  # Only a method has no module.
+            self._follow(f"{value.__module__}.{value.__qualname__}", owners)
         elif not isinstance(value, _LOCKS):
             self._add_by_reduction(value, kind)
 
@@ -134,24 +137,25 @@ class Fingerprint:
             # A library's decorator, or its factory of functions, holds the user's part in a cell.
             self._follow(f"{function.__module__}.{function.__qualname__}", cells)
             return
-        digest, names, imports = _outline(function.__code__)
-        self._follow(
-            digest, [function.__defaults__, function.__kwdefaults__, vars(function), *cells]
-        )
+        digest, names, imports = _outline(code := function.__code__)
+        if computed := {"import_module", "__import__", "exec", "globals"}.intersection(names):
+            raise TypeError(f"it calls {min(computed)}, which may lead to any code")
         used = [function.__globals__[name] for name in names if name in function.__globals__]
-        for name, level in imports:
+        for name, taken, level in imports:
             with suppress(ImportError, TypeError):
-                package = function.__globals__.get("__package__")
-                used.append(importlib.import_module("." * level + name, package))
-        for value in *used, *cells:
+                used.append(__import__(name, function.__globals__, None, taken, level))
+        used += [*cells, *(function.__defaults__ or ())]
+        for value in used:
             if isinstance(value, ModuleType):
-                self._add_module(value, names)
-        self._follow("globals", [each for each in used if not isinstance(each, ModuleType)])
+                self._add_module(value, None if "getattr" in names else names)
+        used = [each for each in used if not isinstance(each, ModuleType)]
+        self._follow(digest, [function.__kwdefaults__, vars(function), *used])
         if {"environ", "getenv"} & {*names}:
-            self._note(repr([os.environ.get(text) for text in _texts(function.__code__)]))
+            texts = [*_texts(code), *(each for each in used if type(each) is str)]
+            self._note(repr([os.environ.get(text) for text in texts if text.isidentifier()]))
 
-    def _add_module(self, module: ModuleType, names: tuple[str, ...]) -> None:
-        """Its attributes that the calling code names."""
+    def _add_module(self, module: ModuleType, names: tuple[str, ...] | None) -> None:
+        """Its attributes that the calling code names. With None, those may be any of the user's."""
         if (id(module), names) in self._seen:
             return
         self._seen[id(module), names] = 0, module
@@ -159,16 +163,20 @@ class Fingerprint:
         self.generators += [_BEHIND[module]] if module in _BEHIND else []
         if not (is_installed := _is_installed(module.__name__)):
             self._note(_file_digest(vars(module).get("__file__")))
-        for name in names:
+        public = (name for name in vars(module) if not (is_installed or name.startswith("__")))
+        for name in list(public) if names is None else names:
             if isinstance(value := vars(module).get(name), ModuleType):
                 self._add_module(value, names)
             elif value is not None and (not is_installed or _is_own_function(value)):
                 self._follow(name, [value])
 
-    def _follow(self, label: str, values: Iterable[object]) -> None:
-        before = len(self._waiting)
-        self._waiting += values
-        self._note(f"{label} {len(self._waiting) - before}")
+    def _follow(self, label: str, values: Sequence[object]) -> None:
+        if {*map(type, values)} <= _ATOMS:  # This is many times as fast for a table of labels.
+            self._steps += len(values)
+            self._note(f"{label} {values!r}")
+        else:
+            self._waiting += values
+            self._note(f"{label} {len(values)}")
 
     def _note(self, text: str) -> None:
         self._steps += 1
@@ -205,11 +213,11 @@ def environment() -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _outline(code: CodeType) -> tuple[str, tuple[str, ...], tuple[tuple[str, int], ...]]:
-    """A digest without line numbers, the names that it uses, and the modules that it imports."""
+def _outline(code: CodeType) -> tuple[str, tuple[str, ...], tuple[Any, ...]]:
+    """A digest without line numbers, the names that it uses, and the arguments of its imports."""
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     imports = [
-        (step.argval, steps[number - 2].argval)
+        (step.argval, steps[number - 1].argval, steps[number - 2].argval)
         for number, step in enumerate(steps)
         if step.opname == "IMPORT_NAME"
     ]
@@ -226,9 +234,12 @@ def _outline(code: CodeType) -> tuple[str, tuple[str, ...], tuple[tuple[str, int
 
 def _texts(code: CodeType) -> list[str]:
     inner = [text for each in code.co_consts if isinstance(each, CodeType) for text in _texts(each)]
-    return [
-        each for each in code.co_consts if isinstance(each, str) and each.isidentifier()
-    ] + inner
+    return [each for each in code.co_consts if isinstance(each, str)] + inner
+
+
+def _is_librarys_wrapper(value: object, kind: type) -> bool:
+    is_wrapper = "__wrapped__" in getattr(value, "__dict__", ())
+    return is_wrapper and kind is not functools.partial and _is_installed(kind.__module__)
 
 
 def _is_own_function(value: object) -> bool:
@@ -246,8 +257,25 @@ def _is_installed(module: str) -> bool:
     )
     if path is None:
         return top in sys.stdlib_module_names
+    return is_in_library(path)
+
+
+def is_in_library(path: str) -> bool:
+    return path.startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
     folders = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
-    return any(Path(path).is_relative_to(folder) for folder in folders)
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def _compiled_digest(module: Any) -> str:
+    """That of an extension module of the user's own, which has no code to follow."""
+    if type(module) is not str or _is_installed(module):
+        return ""
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return _file_digest(path) if path.endswith(tuple(EXTENSION_SUFFIXES)) else ""
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from headrace._cache.store import Store, key_of
 # A file that changed less than this long ago may change again within the same tick of its clock.
 SETTLED_SECONDS = 2.0
 _FIRST_BLOCK, _READ_BYTES = 4096, 2**20
+Status = tuple[int, ...]
 
 
 def descriptor_of(file: Any) -> int | None:
@@ -28,9 +29,13 @@ def descriptor_of(file: Any) -> int | None:
     return raw.fileno() if is_regular else None
 
 
-def status_of(file: int | str) -> tuple[int, ...]:
+def status_of(file: int | str) -> Status:
     found = os.stat(file)
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def status_if_file(path: str) -> Status | None:
+    return status_of(path) if os.path.isfile(path) else None
 
 
 def stamp_of(descriptor: int) -> bytes | None:

@@ -7,8 +7,8 @@ import inspect
 import os
 import pkgutil
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from types import MethodType
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_digest
 
-from headrace._cache import identity, values
+from headrace._cache import identity, opened, values
 from headrace._cache.code import GLOBAL_GENERATORS, Fingerprint, state_of
 from headrace._cache.store import Store, key_of
 from headrace._core import context
@@ -28,6 +28,14 @@ Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 # How a line of `explain()` ends for a hit.
 FROM_CACHE = "from the cache"
+# A process makes each function's first few results twice, to see whether they repeat.
+_REPEATED_MISSES = 3
+_repeated: Counter[object] = Counter()
+# A table that fills changes a function now and then. This many changes in a row are no such table.
+_MOST_CHANGES = 20
+_changes: Counter[object] = Counter()
+_LONGEST_PATH = 4096
+_SOURCES = str, os.PathLike, bytes, bytearray, memoryview, np.ndarray
 
 
 def hit_rate(lines: Mapping[Line, int]) -> float:
@@ -54,30 +62,58 @@ class Visit:
     def write(self, key: bytes, data: bytes | memoryview) -> None:
         self.store.write(key, data, self.notices.append)
 
-    def call(self, reader: str, key: object, paths: list[str], compute: Callable[[], Any]) -> Any:
-        """What `compute` returns, which must depend on `key` and on the files at `paths` alone."""
-        before = [identity.status_of(path) for path in paths]
-        entry = key_of(key, digests := self._digests(paths))
-        data = self.store.read(entry)
-        self.count(reader, is_hit=data is not None)
-        if data is None:
-            # No sample's generator, and no deferred image, must get into a stored result.
-            result = call_with(context.current, None, compute)
-            try:
-                encoded = values.encode(result)
-            except TypeError as error:
-                raise TypeError(f"the result of {reader} cannot be cached: {error}") from None
-            with suppress(OSError):  # The function may have deleted its file.
-                is_same = before == [identity.status_of(path) for path in paths]
-                if is_same and digests == self._digests(paths):
-                    self.write(entry, encoded)
-            data = np.frombuffer(encoded, np.uint8).copy()  # A miss gives just what a hit would.
-        return values.decode(data)
+    def call(
+        self,
+        reader: str,
+        key: object,
+        paths: list[str],
+        compute: Callable[[], Any],
+        may_store: Callable[[bytes], bool] = bool,
+    ) -> Any:
+        """What `compute` returns, which must depend on `key` and on the files that it reads alone.
 
-    def _digests(self, paths: list[str]) -> list[bytes]:
-        with ExitStack() as stack:
-            files = [stack.enter_context(open(path, "rb", buffering=0)) for path in paths]
-            return [self.digest_of(file.fileno()) for file in files]
+        Those are `paths`, and any others that it is seen to open. An entry lists the others.
+        """
+        files = {os.path.abspath(path): identity.status_if_file(path) for path in paths}
+        given, entry = len(files), key_of(key, self._digests(paths))
+        data, others = self.store.read(entry), key_of(entry, "other files")
+        if data is None and (names := self.store.read(others)) is not None:
+            data = self.store.read(self._key_with(entry, values.decode(names)))
+        self.count(reader, is_hit=data is not None)
+        if data is not None:
+            return values.decode(data)
+
+        encoded = _encoded(reader, functools.partial(opened.call_noting, files, compute))
+        more = list(files)[given:]
+        whole = self._key_with(entry, more) if more else entry
+        is_same = all(identity.status_if_file(path) == status for path, status in files.items())
+        if is_same and entry == key_of(key, self._digests(paths)) and may_store(encoded):
+            if more:
+                self.write(others, values.encode(more))
+            self.write(whole, encoded)
+        # A miss gives just what a hit would.
+        return values.decode(np.frombuffer(encoded, np.uint8).copy())
+
+    def _key_with(self, entry: bytes, others: list[str]) -> bytes:
+        return key_of(entry, others, self._digests(others))
+
+    def _digests(self, paths: list[str]) -> list[bytes | None]:
+        return [self._digest_at(path) for path in paths]
+
+    def _digest_at(self, path: str) -> bytes | None:
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            return None
+        with open(path, "rb", buffering=0) as file:
+            return self.digest_of(file.fileno())
+
+
+def _encoded(reader: str, compute: Callable[[], Any]) -> bytes:
+    # No sample's generator, and no deferred image, must get into a stored result.
+    result = call_with(context.current, None, compute)
+    try:
+        return values.encode(result)
+    except TypeError as error:
+        raise TypeError(f"the result of {reader} cannot be cached: {error}") from None
 
 
 def current() -> Visit | None:
@@ -103,8 +139,6 @@ class Cached(Generic[Arguments, T]):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        # The fingerprint that entries go by, and the one that the latest call has left behind.
-        self._prints = b"", b""
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
         call = functools.partial(self._function, *arguments, **keywords)
@@ -116,15 +150,13 @@ class Cached(Generic[Arguments, T]):
             fingerprint = Fingerprint(self._function)
         except TypeError as error:
             raise TypeError(f"{self._name} cannot be cached: {error}") from None
-        if not self._reads_a_file([*arguments, *keywords.values()], paths):
+        if not self._reads_a_file(arguments[:1] or keywords.values(), paths):
             visit.count(self._name, is_hit=False)
             return call()
-        # What a function notes for itself, such as a table that it fills, changes no result.
-        code, left = self._prints
-        code = code if fingerprint.digest == left else fingerprint.digest
-        key = code, xxh3_128_digest(given)
-        compute = functools.partial(self._compute, call, code, fingerprint, visit.is_threaded)
-        result: T = visit.call(self._name, key, paths, compute)
+        key = fingerprint.digest, xxh3_128_digest(given)
+        compute = functools.partial(self._compute, call, fingerprint, visit.is_threaded)
+        may_store = functools.partial(self._may_store, call, fingerprint, visit)
+        result: T = visit.call(self._name, key, paths, compute, may_store)
         return result
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
@@ -139,17 +171,15 @@ class Cached(Generic[Arguments, T]):
                 return name
         return Cached, (self._function,)
 
-    def _reads_a_file(self, given: list[Any], paths: list[str]) -> bool:
+    def _reads_a_file(self, given: Iterable[Any], paths: list[str]) -> bool:
         """Without a file there is no telling when its result changes, or it is about to raise."""
-        source = given[0] if given else None
-        if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | np.ndarray):
+        if not (sources := [each for each in given if isinstance(each, _SOURCES)]):
             raise TypeError(f"{self._name} cannot be cached: it must take a path or bytes first")
-        is_path = isinstance(source, str | os.PathLike)
-        return not is_path or os.fspath(source) in paths  # type: ignore[arg-type]
+        return any(
+            not isinstance(each, str | os.PathLike) or os.fspath(each) in paths for each in sources
+        )
 
-    def _compute(
-        self, call: Callable[[], T], code: bytes, fingerprint: Fingerprint, is_threaded: bool
-    ) -> T:
+    def _compute(self, call: Callable[[], T], fingerprint: Fingerprint, is_threaded: bool) -> T:
         # Other threads move the global generators too, so there only the named ones are watched.
         generators = [*fingerprint.generators, *([] if is_threaded else GLOBAL_GENERATORS)]
         before = [*map(state_of, generators)]
@@ -157,8 +187,29 @@ class Cached(Generic[Arguments, T]):
             result = call()
         if before != [*map(state_of, generators)]:
             self._refuse_draws()
-        self._prints = code, Fingerprint(self._function).digest
         return result
+
+    def _may_store(
+        self, call: Callable[[], T], before: Fingerprint, visit: Visit, result: bytes
+    ) -> bool:
+        """Only a second call shows the draws of a generator that the function makes itself."""
+        name, code = self._name, getattr(self._function, "__code__", self._name)
+        if Fingerprint(self._function).digest != before.digest:
+            _changes[code] += 1
+            if _changes[code] == _MOST_CHANGES:
+                text = f"{name} changes something that it uses at every call, so it is not cached."
+                visit.notices.append(text)
+            return False
+        _changes[code] = 0
+        if _repeated[code] >= _REPEATED_MISSES:
+            return True
+        again = _encoded(name, call)
+        if Fingerprint(self._function).digest != before.digest:
+            return False
+        if again != result:
+            self._refuse_draws()
+        _repeated[code] += 1
+        return True
 
     def _refuse_draws(self) -> NoReturn:
         raise RuntimeError(
@@ -181,6 +232,9 @@ def _described(arguments: Any, paths: list[str]) -> bytes:
             elif isinstance(value, os.PathLike) and os.path.isdir(path):
                 raise TypeError(f"{path!r} is a folder: pass a list of its files")
             return type(value).__name__, str(path)
+        # Paths are often kept as bytes.
+        if isinstance(value, bytes) and len(value) < _LONGEST_PATH and os.path.isfile(value):
+            paths.append(os.fsdecode(value))
         if isinstance(value, np.dtype | torch.dtype) or _is_numpys_type(value):
             return type(value).__name__, str(value)
         return (

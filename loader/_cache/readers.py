@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image, ImageFile
 from xxhash import xxh3_128_digest
 
-from headrace._cache import identity, memo, values
+from headrace._cache import identity, memo, opened, values
 from headrace._cache.code import environment
 from headrace._cache.store import key_of
 from headrace._core import context
@@ -47,6 +47,8 @@ def _wrap(owner: Any, name: str, instead: Function) -> None:
     @functools.wraps(original)
     def hook(*arguments: Any, **keywords: Any) -> Any:
         real = getattr(owner.__base__, name) if is_inherited else original
+        if instead is _imread and arguments:
+            opened.note(arguments[0])  # Python does not see OpenCV open a file.
         if (visit := memo.current()) is None or not arguments:
             return real(*arguments, **keywords)
         return instead(

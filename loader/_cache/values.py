@@ -53,8 +53,8 @@ def encode(value: object) -> bytes:
             dtype = str(value.dtype).removeprefix("torch.")
             return ["tensor", put(dense.view(torch.uint8).numpy()), dtype, value.shape, order]
         raise TypeError(
-            f"a {kind.__name__} cannot be stored: use numbers, text, bytes, numeric arrays, plain "
-            "CPU tensors, and tuples, lists or dicts of them"
+            f"{kind.__module__}.{kind.__name__} cannot be stored: use numbers, text, bytes, "
+            "numeric arrays, plain CPU tensors, and tuples, lists or dicts of them"
         )
 
     text = json.dumps(outline(value)).encode()

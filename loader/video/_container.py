@@ -9,7 +9,9 @@ import av
 
 # A playlist, or a list of files to join, would make FFmpeg open whatever it names.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf"
-_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_EBML, _SEGMENT, _CLUSTER = b"\x1a\x45\xdf\xa3", 0x08538067, 0x0F43B675
+_TS_PACKET = 188
+_BOXES = b"ftyp moov mdat moof free wide sidx uuid".split()
 
 
 class BadVideo(OSError):
@@ -39,7 +41,7 @@ def video_stream(file: IO[bytes], max_pixels: int) -> Iterator[Any]:
             codec.thread_count = 1
             yield streams[0]
     except av.FFmpegError as error:
-        raise BadVideo(f"it is damaged, or no video ({error.strerror})") from None
+        raise BadVideo(f"it is damaged, or no video in {_FORMATS} ({error.strerror})") from None
 
 
 def check_size(height: int, width: int, max_pixels: int) -> None:
@@ -56,40 +58,44 @@ def check_whole(file: IO[bytes]) -> None:
 
 
 def _stated_size(file: IO[bytes], size: int) -> int:
-    """By its outermost parts, in MP4, Matroska and AVI. 0 where it does not say."""
+    """By its outermost parts, in MP4, Matroska, AVI and MPEG-TS. 0 where it does not say."""
     file.seek(0)
     start, end = file.read(12), 0
     if start.startswith(b"RIFF"):
         return 8 + int.from_bytes(start[4:8], "little") % 0xFFFFFFFF
+    file.seek(0)
+    if file.read(3 * _TS_PACKET)[::_TS_PACKET] == b"GGG":  # Each packet starts with that byte.
+        return size + -size % _TS_PACKET
     if start.startswith(_EBML):
-        file.seek(len(_EBML))
-        file.seek(_ebml_number(file), os.SEEK_CUR)
-        length = _ebml_number(file) if file.read(len(_SEGMENT)) == _SEGMENT else 0
-        return length and length + file.tell()
+        return _matroska_size(file, size)
     while start[4:8] in (b"ftyp", b"moov", b"mdat", b"wide") and end < size:
         file.seek(end)
         box = file.read(16)
         length = int.from_bytes(box[:4], "big")
         length = int.from_bytes(box[8:], "big") if length == 1 else length
         # Cameras append data of their own, which is no box.
-        if length < 8 or box[4:8] not in (
-            b"ftyp",
-            b"moov",
-            b"mdat",
-            b"moof",
-            b"free",
-            b"wide",
-            b"sidx",
-            b"uuid",
-        ):
+        if length < 8 or box[4:8] not in _BOXES:
             break
         end += length
     return end
 
 
+def _matroska_size(file: IO[bytes], size: int) -> int:
+    """It goes through every block, because FFmpeg passes over a damaged one in silence."""
+    end = segment_end = 0
+    while end < min(size, segment_end or size):
+        file.seek(end)
+        kind, length = _ebml_number(file), _ebml_number(file)
+        end = file.tell() + (0 if kind in (_SEGMENT, _CLUSTER) else length)
+        if kind == _SEGMENT and length:
+            segment_end = end + length
+    return max(end, segment_end)
+
+
 def _ebml_number(file: IO[bytes]) -> int:
     """0 for the one that means "unknown", which a live recording has."""
-    first = (file.read(1) or b"\xff")[0]
+    if not (first := (file.read(1) or b"\0")[0]):
+        raise BadVideo(f"it is truncated or damaged, at byte {file.tell()}")
     length = 9 - first.bit_length()
     ones = 2 ** (7 * length) - 1
     number = int.from_bytes(bytes([first]) + file.read(length - 1), "big") & ones

@@ -19,6 +19,7 @@ from ._container import BadVideo
 
 _SEEKABLE_CODECS = "h264", "hevc", "vp9", "av1"
 _SEEKABLE_FORMATS = "mov", "matroska"
+_MOST_REORDERED = 17  # places that a frame may lie from its packet
 _PROGRESSIVE = 0, 1  # FFmpeg's field orders: unknown, and progressive
 
 
@@ -31,7 +32,8 @@ class Index(NamedTuple):
     tick: tuple[int, int]  # in seconds, as a fraction
     fps: float
     size: tuple[int, int]  # height and width, as stored
-    turns: int  # quarter turns anticlockwise that make it upright
+    # What makes it upright: whether to transpose it, and then the steps along rows and columns.
+    upright: tuple[bool, int, int]
 
 
 class Lost(BadVideo):
@@ -59,6 +61,7 @@ def read_index(stream: Any) -> Index:
         and stream.container.format.name.startswith(_SEEKABLE_FORMATS)
         and codec.field_order in _PROGRESSIVE
         and len({*times} - {None}) == len(times)
+        and _are_times_of_showing(times, codec.has_b_frames)
         and first.pts in times
         and None not in keyframes
         and keyframes == sorted(keyframes)
@@ -75,8 +78,23 @@ def read_index(stream: Any) -> Index:
         tick,
         fps,
         size,
-        round(first.rotation / 90) % 4,
+        _upright(first),
     )
+
+
+def _are_times_of_showing(times: list[int], reorders: bool) -> bool:
+    """Some files have the times of decoding in their place, and damage can move one anywhere."""
+    moved = np.abs(np.argsort(times) - np.arange(len(times))).max(initial=0)
+    return bool(0 < moved <= _MOST_REORDERED if reorders else not moved)
+
+
+def _upright(frame: Any) -> tuple[bool, int, int]:
+    """A display matrix may mirror too, which its angle does not tell."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False, 1, 1
+    a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()
+    down, across = (b, c) if abs(b) > abs(a) else (d, a)
+    return abs(b) > abs(a), -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
 def counted(stream: Any, index: Index) -> Index:
@@ -169,7 +187,8 @@ def as_pixels(frame: Any, index: Index, converter: VideoReformatter) -> NDArray[
     if (frame.height, frame.width) != index.size:
         raise BadVideo(f"its frames change their size, to {frame.width}x{frame.height}")
     pixels: Any = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-    return np.ascontiguousarray(np.rot90(pixels, index.turns))
+    transposes, down, across = index.upright
+    return np.ascontiguousarray((pixels.swapaxes(0, 1) if transposes else pixels)[::down, ::across])
 
 
 def _packets(stream: Any) -> Iterator[Any]:

@@ -52,7 +52,7 @@ class Video:
         check_count("max_pixels", max_pixels, least=1)
         self._size, self._max_pixels = _checked_size(size), max_pixels
         self._source, self._name = _path_or_bytes(source)
-        self._status = identity.status_of(self._source) if isinstance(self._source, str) else None
+        self._status = _status_of(self._source) if isinstance(self._source, str) else None
         with self._opened() as file:
             self._index = self._read_index(file)
             check_size(*self._index.size, max_pixels)
@@ -75,6 +75,8 @@ class Video:
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         index = index.tolist() if isinstance(index, np.ndarray | torch.Tensor) else index
+        if isinstance(index, tuple):
+            raise TypeError("a video has one axis: pass a list of frames, and index the result")
         if isinstance(index, slice):
             numbers = list(range(len(self))[index])
         elif isinstance(index, Sequence):
@@ -182,14 +184,18 @@ class Video:
                 raise BadVideo(f"cannot read {self._name}: {error}") from None
 
     def _check_unchanged(self, file: IO[bytes]) -> None:
-        if self._status and identity.status_of(file.fileno()) != self._status:
+        if self._status and _status_of(file.fileno()) != self._status:
             raise BadVideo("it has changed since this Video was made")
 
     def _identity(self, file: IO[bytes], visit: memo.Visit) -> tuple[str, bytes]:
-        source = self._source
-        return environment(), visit.digest_of(file.fileno()) if isinstance(
-            source, str
-        ) else xxh3_128_digest(source)
+        if isinstance(self._source, str):
+            return environment(), visit.digest_of(file.fileno())
+        return environment(), xxh3_128_digest(self._source)
+
+
+def _status_of(file: int | str) -> identity.Status:
+    """Without the time of change, which a new link or owner moves too."""
+    return identity.status_of(file)[:-1]
 
 
 def _checked_size(size: Any) -> list[int] | None:
@@ -215,6 +221,5 @@ def _path_or_bytes(source: Any) -> tuple[str | bytes, str]:
                 return _path_or_bytes(source.name)
     if not (hasattr(source, "read") and isinstance(data := source.read(), bytes)):
         raise TypeError(f"source must be a path, bytes or a binary file, not {source!r}")
-    return data, name if isinstance(
-        name := getattr(source, "name", 0), str
-    ) else "a video in memory"
+    name = getattr(source, "name", None)
+    return data, name if isinstance(name, str) else "a video in memory"

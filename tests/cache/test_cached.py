@@ -6,14 +6,19 @@ import os
 import pickle
 import random
 import sys
+import zlib
 from collections import namedtuple
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from headrace import DataLoader, cached, sample_rng
+from headrace._cache import readers
+from headrace._cache.code import Fingerprint
 from support import assert_same
 
 
@@ -114,7 +119,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_stored(load, path):
 MODULE = """
 import os
 import helper
-SCALE = {scale}
+SCALE, VARIABLE = {scale}, "RATE"
 
 class Shift:
     def __init__(self):
@@ -129,7 +134,9 @@ def inner(value):
 
 def read(path, default={default}):
     import late
-    return shift(inner(SCALE)), default, helper.give(), late.VALUE, os.getenv("RATE"), {body}
+    from package import part
+    rate = os.getenv(VARIABLE)
+    return shift(inner(SCALE)), default, helper.give(), late.VALUE, part.VALUE, rate, {body}
 """
 
 
@@ -137,14 +144,16 @@ def test_an_edit_of_any_code_that_it_reaches_is_a_miss(load, path, tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     numbers = dict.fromkeys(["scale", "attribute", "method", "inner", "default", "body"], 1)
-    numbers |= {"helper": 1, "late": 1, "rate": 1}
+    numbers |= {"helper": 1, "late": 1, "part": 1, "rate": 1}
+    (tmp_path / "package").mkdir()
 
     def run(blank_lines=0):
         (tmp_path / "reader.py").write_text("\n" * blank_lines + MODULE.format(**numbers))
         (tmp_path / "helper.py").write_text(f"def give(): return {numbers['helper']}")
         (tmp_path / "late.py").write_text(f"VALUE = {numbers['late']}")
+        (tmp_path / "package/part.py").write_text(f"VALUE = {numbers['part']}")
         monkeypatch.setenv("RATE", str(numbers["rate"]))
-        for name in "reader", "helper", "late":
+        for name in "reader", "helper", "late", "package", "package.part":
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.invalidate_caches()
         read = importlib.import_module("reader").read
@@ -170,12 +179,87 @@ def test_closures_partials_and_objects_count_whenever_they_change(load, path):
         assert len(load(partial, path)[0]) == count
 
 
-def test_what_a_function_notes_for_itself_does_not_count(load, path):
+def test_a_function_that_fills_a_table_is_stored_once_that_is_full(load, path):
+    table = {}
+    function = cached(lambda source: len(source) * table.setdefault("scale", 2))
+    assert [load(function, b"abc") for _ in range(3)] == [(6, False), (6, False), (6, True)]
+
+
+def test_a_function_that_changes_itself_at_every_call_is_never_stored(load):
     calls = []
-    function = cached(lambda source: calls.append(source) or len(source))
-    for source in b"a", b"bc", b"a", b"bc":
-        assert load(function, source)[0] == len(source)
-    assert calls == [b"a", b"bc"]
+
+    @cached
+    def counting(source):
+        calls.append(source)
+        return len(calls)
+
+    with pytest.warns(UserWarning, match="counting changes something that it uses at every call"):
+        assert [load(counting, b"a") for _ in range(20)] == [(n + 1, False) for n in range(20)]
+
+
+class Times:
+    def __init__(self, function, factor):
+        functools.update_wrapper(self, function)
+        self.factor = factor
+
+    def __call__(self, source):
+        return self.__wrapped__(source) * self.factor
+
+
+def test_the_settings_of_wrappers_and_of_modules_count(load):
+    def scaled(source, factor=1):
+        return len(source) * factor
+
+    config = ModuleType("config")
+    holder = SimpleNamespace(config=config)
+    for factor in 1, 2, 3:
+        config.FACTOR, name = factor, "FACTOR"
+        for function in [
+            functools.update_wrapper(functools.partial(scaled, factor=factor), scaled),
+            Times(scaled, factor),
+            lambda source: holder.config.FACTOR,
+            lambda source, name=name: getattr(config, name),
+        ]:
+            assert [load(cached(function), b"a") for _ in "ab"] == [(factor, 0), (factor, 1)]
+
+
+def test_a_rebuilt_extension_is_a_miss(load, tmp_path, monkeypatch):
+    def digest(content):
+        # A built-in function names its module, and that names its file.
+        (file := tmp_path / f"{content}.so").write_text(content)
+        monkeypatch.setitem(sys.modules, "own_extension", SimpleNamespace(__file__=str(file)))
+        return Fingerprint(zlib.crc32).digest
+
+    monkeypatch.setattr(zlib.crc32, "__module__", "own_extension")
+    assert digest("one") == digest("one") != digest("two")
+
+
+@pytest.mark.parametrize("reader", ["Python", "OpenCV"])
+def test_a_file_that_the_function_finds_by_itself_counts(load, path, reader):
+    import cv2
+
+    readers.install()
+
+    def read(path):
+        try:
+            if reader == "OpenCV":
+                return int(cv2.imread(f"{path}.png")[0, 0, 0])
+            return Image.open(f"{path}.png").getpixel((0, 0))
+        except (FileNotFoundError, TypeError):
+            return None
+
+    assert [load(cached(read), path) for _ in range(2)] == [(None, False), (None, True)]
+    for level in 1, 2:
+        Image.new("L", (1, 1), level).save(f"{path}.png")
+        assert [load(cached(read), path) for _ in range(2)] == [(level, False), (level, True)]
+
+
+def test_a_path_may_be_bytes_or_a_later_keyword(load, path):
+    size = cached(lambda path, scale=1: os.stat(path).st_size * scale)
+    for content in b"a", b"ab":
+        path.write_bytes(content)
+        assert load(size, np.array([os.fsencode(path)])[0]) == (len(content), False)
+        assert load(lambda: size(scale=1, path=path)) == (len(content), False)
 
 
 def test_a_method_goes_by_its_object(load, path):
@@ -205,6 +289,7 @@ OWN = np.random.default_rng(0)
         lambda path: np.random.normal(),
         lambda path: torch.rand(1),
         lambda path: OWN.random(),
+        lambda path: np.random.default_rng().random(),
         lambda path: sample_rng().random(),
     ],
 )
@@ -217,15 +302,24 @@ def test_what_cannot_be_stored_or_compared_is_refused(load, path, tmp_path):
     paths = [str(number) for number in range(50_000)]
     with open(path, "rb") as handle:
         for function, arguments, text in [
-            (lambda path: object(), [path], "result of <lambda> .* a object cannot be stored"),
-            (lambda path: namedtuple("Pair", "a b")(1, 2), [path], "a Pair cannot be stored"),
-            (lambda path: np.array([None]), [path], "a ndarray cannot be stored"),
-            (lambda path: torch.ones(1, requires_grad=True), [path], "a Tensor cannot be stored"),
-            (lambda path, how: 1, [path, print], "cannot be cached: a builtin"),
+            (
+                lambda path: object(),
+                [path],
+                "result of <lambda> .* builtins.object cannot be",
+            ),
+            (lambda path: namedtuple("Pair", "a b")(1, 2), [path], "Pair cannot be stored"),
+            (lambda path: np.array([None]), [path], "numpy.ndarray cannot be stored"),
+            (
+                lambda path: torch.ones(1, requires_grad=True),
+                [path],
+                "torch.Tensor cannot be",
+            ),
+            (lambda path, how: 1, [path, print], "cannot be cached: builtins.builtin"),
             (lambda index: 1, [3], "must take a path or bytes first"),
             (lambda path: 1, [tmp_path], "is a folder"),
             (lambda path: handle.read(), [path], "uses a BufferedReader"),
             (lambda path: paths[0], [path], "too many values"),
+            (lambda path: importlib.import_module("math").pi, [path], "calls import_module"),
         ]:
             with pytest.raises(TypeError, match=text):
                 load(cached(function), *arguments)

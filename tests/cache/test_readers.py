@@ -66,7 +66,7 @@ def test_a_random_transform_is_torchs_and_a_hit_decodes_nothing(paths, monkeypat
     dataset = files.with_pillow(paths[:3], files.recipe())
     assert three_epochs(dataset) == 2 / 3
     first = epoch(loader := DataLoader(dataset, cache=True))
-    monkeypatch.setattr(Image, "_getdecoder", None)
+    monkeypatch.setattr(Image.core, "jpeg_decoder", None)
     assert_same(epoch(loader), first)
 
 

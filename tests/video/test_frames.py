@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import random
+import struct
 
 import av
 import numpy as np
@@ -102,6 +103,28 @@ def test_a_phones_rotation(rotation):
     assert_same(Video(encode(rotation=rotation))[:], upright)
 
 
+@pytest.mark.parametrize(
+    ("matrix", "upright"),
+    [
+        ((-1, 0, 0, 1), lambda frames: frames.flip(3)),
+        ((1, 0, 0, -1), lambda frames: frames.flip(2)),
+        ((0, 1, 1, 0), lambda frames: frames.transpose(2, 3)),
+    ],
+)
+def test_a_mirrored_video(matrix, upright):
+    def stored(a, b, c, d):
+        return struct.pack(">9i", *(2**16 * each for each in (a, b, 0, c, d, 0, 0, 0)), 2**30)
+
+    before, _, after = encode().rpartition(stored(1, 0, 0, 1))  # The last is the track's.
+    assert_same(Video(before + stored(*matrix) + after)[:], upright(plain(encode())[0]))
+
+
+@pytest.mark.parametrize("form", ["mp4", "matroska"])
+def test_times_that_are_in_the_order_of_decoding_are_not_believed(form):
+    video, (frames, _) = Video(data := remux(encode("h264", "avi"), form)), plain(data)
+    assert_same(torch.stack([video[number] for number in range(40)]), frames)
+
+
 @pytest.mark.parametrize("colours", [(1, 1), (1, 2), (6, 1), (6, 2)])
 def test_the_colour_matrix_and_range(colours):
     frame = Video(encode(times=range(1), pixels="yuv444p", colours=colours))[0].permute(1, 2, 0)
@@ -193,7 +216,16 @@ def test_what_else_is_refused(tmp_path):
         Video(tmp_path / "pipe")
     with pytest.raises(ValueError, match="size must"):
         Video(path, (1, 2, 3))
+    with pytest.raises(OSError, match="truncated"):
+        Video(encode("h265", "mpegts")[:-1000])
+    whole = encode("h264", "matroska")
+    with pytest.raises(OSError, match="damaged, at byte"):  # FFmpeg would skip a cluster.
+        Video(whole[:2500] + bytes(400) + whole[2900:])
     video = Video(path)
+    with pytest.raises(TypeError, match="one axis"):
+        video[0, 1]
+    os.link(path, tmp_path / "link")
+    assert_same(video[0], plain(encode())[0][0])
     path.write_bytes(encode("vp9"))
     with pytest.raises(OSError, match=r"clip.mp4: it has changed"):
         video[0]
