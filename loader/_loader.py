@@ -45,7 +45,7 @@ from headrace._resume import state
 from headrace._resume.passes import Pass
 from headrace._resume.ranks import refuse_unsplit_stream
 from headrace._resume.run import Run
-from headrace._resume.sampling import chain, generators_of
+from headrace._resume.sampling import chain, generators_of, may_carry
 from headrace._resume.task_source import SavedPosition
 from headrace._stats.explain import explain, outline
 from headrace._stats.summary import Stats, summarise
@@ -328,8 +328,14 @@ class StatefulDataLoader(DataLoader[T_co]):
             own.tally.begin_epoch()
             return kept
         iterator: LoaderIterator = iterate()
-        own.kept = iterator if own.config.batches_per_epoch else None
+        own.kept = iterator if own.config.batches_per_epoch and self._keeps_workers() else None
         return iterator
+
+    def _keeps_workers(self) -> bool:
+        """New workers see changes to the dataset, as in torch. That needs an order that repeats."""
+        is_stream = isinstance(self.dataset, IterableDataset)
+        is_running = is_stream or may_carry(torch_private.index_sampler(self))
+        return is_running or self.persistent_workers or not self.num_workers
 
     def _share_run(self, rebuilt: StatefulDataLoader[Any], run: Run) -> None:
         """Make this loader and a framework's copy of it stand for one run."""

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+from PIL.Image import Image
 from torch import Tensor
 
 from headrace._config import Config, accelerator_type
@@ -136,15 +137,23 @@ class _Budget:
     def release(self, result: Result) -> list[Ticket]:
         self._out -= 1
         if result.size:
-            parts = find(result.batch, (Tensor, np.ndarray, bytes, str, int, float), objects=True)
-            self._sizes.append(1 + sum(map(_bytes_of, parts)))
+            self._sizes.append(1 + _bytes_in(result.batch))
         return self.admit()
+
+
+def _bytes_in(batch: Any) -> int:
+    kinds = Tensor, np.ndarray, Image, bytes, bytearray, str, int, float
+    return sum(map(_bytes_of, find(batch, kinds, objects=True)))
 
 
 def _bytes_of(value: Any) -> int:
     if isinstance(value, Tensor):
         return value.numel() * value.element_size()
-    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
+    if isinstance(value, np.ndarray):
+        return _bytes_in([*value.flat]) if value.dtype == object else value.nbytes
+    if isinstance(value, Image):
+        return value.width * value.height * len(value.getbands())
+    return sys.getsizeof(value)
 
 
 class Prefetching:

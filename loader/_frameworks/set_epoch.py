@@ -130,7 +130,8 @@ def _heard(method: FunctionType | None) -> Callable[..., object]:
     def set_epoch(target: object, /, *arguments: Any, **keywords: Any) -> object:
         listeners = [each for each in _listeners if each.follows(target)]
         for listener in () if is_own_call.get() or context.current.get() else listeners:
-            listener.run.reading.settle()  # The call may make the target forget its place.
+            reading = listener.run.reading  # The call may make the target forget its place.
+            reading.position = reading.settle().detached()
         result = method(target, *arguments, **keywords) if method else None
         for listener in listeners:
             listener.hear(target, *arguments, *keywords.values())

@@ -187,7 +187,8 @@ class Run:
             position = position._replace(restored=True)
         if lap := position.lap:
             position = self._at_batch(lap, lap.epoch, skip) if skip > lap.batches else position
-            if not max(skip, lap.batches):
+            # After a resume, the checkpoint is the earliest place that is known of its epoch.
+            if not (skip or (lap.batches and lap.start)):
                 position = position._replace(lap=lap._replace(start=position))
         elif skip > position.batches:
             position = position._replace(batches=skip, restored=True, is_skipped=True)

@@ -67,9 +67,14 @@ class TarShards(Dataset[Any]):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
+        return self._read([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        if type(self).__getitem__ is not TarShards.__getitem__:  # Loaders would pass it over.
+            return [self[index] for index in indices]
+        return self._read(indices)
+
+    def _read(self, indices: Iterable[int]) -> list[Any]:
         """Reads neighbours together, and all remote ranges at once."""
         by_shard: dict[int, list[_Wanted]] = {}
         for slot, (number, members) in enumerate(located := [*map(self._locate, indices)]):

@@ -24,6 +24,7 @@ from xxhash import xxh3_64_intdigest
 from ._storage import Shard, Storage
 
 HEADER_BYTES = tarfile.BLOCKSIZE
+_MOST_PADDING = 2**21
 _COUNTS, _RANGE, _MEMBER = struct.Struct("<4Q"), struct.Struct("<2Q"), struct.Struct("<4Q")
 # WebDataset's rules: a sample's key ends at the first dot of a file's name, and these are no data.
 _KEY_AND_FIELD = re.compile(r"^((?:.*/|)[^.]+)[.]([^/]*)$")
@@ -136,9 +137,11 @@ def _members(shard: Shard, storage: Storage) -> Iterator[Member]:
                     file.seek(info.offset_data - HEADER_BYTES)
                     checksum = xxh3_64_intdigest(file.read(HEADER_BYTES))
                     yield Member(info.name, info.offset_data, info.size, checksum)
-        # `tarfile` takes a damaged header, or the file's end, for the end of the archive.
+        # `tarfile` takes a damaged header, a hole or the file's end for the end of the archive.
         file.seek(tar.offset)
-        if file.read(HEADER_BYTES) != bytes(HEADER_BYTES):
+        rest = file.read(_MOST_PADDING)
+        is_end = rest.startswith(bytes(HEADER_BYTES)) and b"ustar" not in rest
+        if not is_end or file.read(1):
             raise ValueError(
                 f"{shard.name} is truncated or damaged, at or before byte {tar.offset}"
             )

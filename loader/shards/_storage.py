@@ -108,9 +108,9 @@ class Storage:
 
     def _glob(self, url: str) -> list[str]:
         if not is_remote(url):
-            path = _local_path(url)
-            found = sorted(glob.glob(path, recursive=True)) if glob.has_magic(path) else [path]
-        elif "*" in without_credentials(url):
+            is_glob = glob.has_magic(path := _local_path(url)) and not os.path.exists(path)
+            found = sorted(glob.glob(path, recursive=True)) if is_glob else [path]
+        elif re.search("[*]" if _is_http(url) else r"[*?\[]", without_credentials(url)):
             files, path = _retried(partial(self._open, url), url)
             found = sorted(map(files.unstrip_protocol, _retried(partial(files.glob, path), url)))
         else:
@@ -174,7 +174,14 @@ def is_remote(url: str) -> bool:
 
 
 def without_credentials(url: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if is_remote(url) else url
+    """Without a user, a password and a query. In other stores, a lone "?" is a glob."""
+    query = r"\?.*" if _is_http(url) else r"\?[^?]*=.*"
+    user = r"(?<=://)([^/]*@|[^/:]*:(?!\d*/).*@)"
+    return re.sub(f"{user}|{query}", "", url) if is_remote(url) else url
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
 
 
 def _local_path(url: str) -> str:
@@ -219,6 +226,8 @@ def _judged(error: Exception) -> tuple[type[OSError], str, bool]:
     cause = type(error).__name__ + (f", status {status}" if isinstance(status, int) else "")
     if isinstance(error, OSError) and error.errno:
         cause += f", {os.strerror(error.errno)}"
+    if known := re.search(r"unexpected keyword argument '\w+'|Protocol not known: \w+", str(error)):
+        cause += f", {known[0]}"
     if isinstance(error, FileNotFoundError) or status == 404:
         return FileNotFoundError, "there is no such file", True
     is_refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)

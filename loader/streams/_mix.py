@@ -16,7 +16,7 @@ from headrace.samplers._weights import Interleaving, Weights, as_weights
 
 from ._indexed import Loaded
 from ._source import Input, as_stream
-from ._state import COUNT, FLAG, Form, Parts, Place, start_of
+from ._state import ALL_DRAWS, COUNT, FLAG, Form, Parts, Place, start_of
 from ._stream import Reader, Reading, Split, Stream, this_worker
 
 T = TypeVar("T")
@@ -79,11 +79,12 @@ class _Mix(Stream[T]):
         ]
         moved: set[int] = set()  # the parts whose entry in `places` is out of date
         latest = 0  # the part that was drawn last
+        has_run_out = False
         if not reading.path:
-            reading.draws.append(lambda: draws)
+            reading.draws.append(lambda: ALL_DRAWS if has_run_out else draws)
 
         def items() -> Iterator[T]:
-            nonlocal draws, latest
+            nonlocal draws, latest, has_run_out
             for until, given in (*(() if reading.path else reading.earlier), (0, self._weights)):
                 shares, is_last = np.array(given), given is self._weights
                 while (is_last or draws < until) and (
@@ -99,6 +100,9 @@ class _Mix(Stream[T]):
                             break
                         draws, part.has_yielded = draws + 1, 1
                         yield sample
+                if until == ALL_DRAWS:
+                    break
+            has_run_out = True
 
         def place_now(again: bool) -> Place:
             for number in moved:

@@ -15,6 +15,8 @@ from headrace.samplers._checks import MAX_SIZE, integer, word
 VERSION = 2
 COUNT = range(MAX_SIZE)
 FLAG = range(2)
+# The draws of a mix that has run out. A window or a worker has seen its end, which must then stay.
+ALL_DRAWS = MAX_SIZE
 
 # How far a stream has come, as a tuple of counts and of its sources' places. It holds no samples.
 Place: TypeAlias = tuple[Any, ...]

@@ -84,10 +84,40 @@ def test_looks_and_an_epoch_that_is_named_twice_change_nothing(name, workers, na
     assert_same(got, endless(name, workers, 9))
 
 
-def test_workers_go_on_from_one_epoch_to_the_next():
+@pytest.mark.parametrize("data", [range(100), Stream()], ids=["persistent", "stream"])
+def test_workers_go_on_from_one_epoch_to_the_next(data):
     options = {"num_workers": 1, "transform": lambda *_: os.getpid(), "batches_per_epoch": 2}
-    with StatefulDataLoader(range(100), **options) as loader:
+    with StatefulDataLoader(data, persistent_workers=type(data) is range, **options) as loader:
         assert len({int(batch) for _ in range(3) for batch in loader}) == 1
+
+
+def test_workers_that_do_not_persist_see_changes_to_the_dataset():
+    data, got = [0] * 20, []
+    with StatefulDataLoader(data, num_workers=1, batches_per_epoch=1) as loader:
+        for epoch in range(3):
+            data[:] = [epoch] * 20
+            got += loader
+    assert torch.cat(got).tolist() == [0, 1, 2]
+
+
+@WORKERS
+def test_epochs_that_are_named_on_a_stream_go_on(workers):
+    with make("our stream", workers, batches_per_epoch=2) as loader:
+        epochs = [loader.dataset.set_epoch(epoch) or list(loader) for epoch in range(4)]
+    assert_same([*chain(*epochs)], endless("our stream", workers, 8))
+
+
+def test_an_epoch_that_is_named_again_after_a_resume_goes_back_to_the_checkpoint():
+    def on(ranks):
+        sampler = ShardedSampler(400, ranks, 0, shuffle=False)
+        return StatefulDataLoader(range(400), sampler=sampler, batches_per_epoch=4)
+
+    (loader := on(4)).set_epoch(1)
+    next(iter(loader))
+    (resumed := on(1)).load_state_dict(loader.state_dict())
+    for _ in range(2):
+        resumed.set_epoch(1)
+        assert torch.cat(list(resumed)).tolist() == [20, 21, 22]
 
 
 def test_a_break_leaves_the_rest_for_the_next_epoch():

@@ -62,11 +62,24 @@ def test_lists_globs_and_braces(tmp_path):
             TarShards(urls)
 
 
+def test_a_subclass_keeps_its_getitem_and_a_folder_its_brackets(tmp_path):
+    class Numbers(TarShards):
+        def __getitem__(self, index):
+            return number_of(super().__getitem__(index))
+
+    (folder := tmp_path / "set[1]").mkdir()
+    count = write_shards(folder)
+    (batch,) = DataLoader(Numbers(f"{folder}/{{00..03}}.tar"), count)
+    assert batch.tolist() == list(range(count))
+
+
 def test_a_bad_shard_is_named(tmp_path):
     members = [(f"{number}.bin", bytes([1]) * 2000) for number in range(4)]
     whole = write_tar(tmp_path / "whole.tar", members, tarfile.GNU_FORMAT).read_bytes()
     cases = {f"cut{size}": whole[:size] for size in (600, 2560, 2600, 4 * 2560)}
     cases["damaged"] = whole[:2560] + b"x" + whole[2561:]
+    cases["hole"] = whole[:2560] + bytes(2560) + whole[5120:]
+    cases["unfinished"] = whole[:3500] + bytes(2**22)
     for name, content in cases.items():
         (tmp_path / name).write_bytes(content)
         with pytest.raises(ValueError, match=f"{name} is truncated or damaged"):

@@ -93,6 +93,13 @@ def test_a_changed_shard_is_never_read_by_old_offsets(server, tmp_path, has_etag
     assert TarShards(server.urls)[1]["txt"] == b"two"
 
 
+def test_a_mistake_in_the_options_is_named(server):
+    with pytest.raises(OSError, match="unexpected keyword argument 'heders'"):
+        TarShards(server.urls, storage_options={"heders": {}})
+    with pytest.raises(OSError, match=r"read s4://host/a.tar: .*not known: s4"):
+        TarShards(f"s4://me:{SECRET}/{SECRET}@host/a.tar")
+
+
 def test_from_s3(tmp_path, monkeypatch):
     import boto3
     from moto.server import ThreadedMotoServer
@@ -108,7 +115,7 @@ def test_from_s3(tmp_path, monkeypatch):
         for path in tmp_path.glob("*.tar"):
             client.put_object(Bucket="data", Key=path.name, Body=path.read_bytes())
         options = {"key": "me", "secret": SECRET, "endpoint_url": endpoint}
-        numbers, _ = in_workers(TarShards("s3://data/*.tar", number_of, storage_options=options))
+        numbers, _ = in_workers(TarShards("s3://data/0?.tar", number_of, storage_options=options))
         assert numbers == list(range(17))
 
         changed = write_tar(tmp_path / "new", [("new.txt", b"text")]).read_bytes()

@@ -208,8 +208,8 @@ def test_a_webdataset_that_is_made_for_each_epoch_has_a_new_order_and_resumes(fo
 
         def __iter__(self):
             tars = sorted(map(str, folder.glob("*.tar")))
-            dataset = webdataset.WebDataset(tars, shardshuffle=4, seed=self.epoch + 1)
-            return (sample["__key__"] for sample in dataset.shuffle(5, seed=self.epoch + 1))
+            dataset = webdataset.WebDataset(tars, shardshuffle=4, seed=self.epoch)
+            return (sample["__key__"] for sample in dataset.shuffle(5, seed=self.epoch))
 
     def make():
         return StatefulDataLoader(Epochs(), 3, num_workers=2, seed=0)

@@ -195,6 +195,20 @@ def test_a_mix_goes_on_with_other_weights_and_a_new_source(kind, window, workers
     assert sorted(seen + flat(resumed)) == [1000 * n + k for n in range(3) for k in range(600)]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [list, Stateful])
+def test_a_mix_that_has_run_out_changes_with_the_next_epoch(kind, workers):
+    def make(count):
+        sources = [kind(range(100 * n, 100 * n + 100)) for n in range(count)]
+        stream = shuffle(mix(sources, [1] * count), 70)
+        return StatefulDataLoader(stream, 5, num_workers=workers, seed=0)
+
+    seen = flat(loader := make(2), 32)
+    (resumed := make(3)).load_state_dict(through_torch(loader.state_dict()))
+    assert sorted(seen + flat(resumed)) == list(range(200))
+    assert sorted(flat(resumed)) == list(range(300))
+
+
 def test_changes_that_would_repeat_samples_are_refused():
     def state_of(stream, **options):
         flat(loader := StatefulDataLoader(stream, 2, seed=0, **options), 4)
