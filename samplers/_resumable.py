@@ -64,6 +64,8 @@ class ResumableSampler(Sampler[T], ABC):
         self._cursor = Cursor(0)  # the newest iterator's
         self._loaded: Cursor | None = None  # where iterators start, until one is advanced
         self._counts_epochs = bool(settings.get("shuffle", True))  # until one is named
+        # Our loader sets this until its pass is more than a look, however far it has read ahead.
+        self._is_looked_at = False
 
     @property
     def epoch(self) -> int:
@@ -102,6 +104,11 @@ class ResumableSampler(Sampler[T], ABC):
     def _count_for(self, cursor: Cursor) -> int:
         """The number of items in the cursor's order."""
         return self._count
+
+    def _begin_look(self) -> None:
+        if self._is_looked_at and self._counts_epochs and not self._loaded:
+            self._cursor = Cursor(self.epoch)
+        self._is_looked_at = True
 
     def _start_at(self, cursor: Cursor) -> None:
         self._cursor = self._loaded = cursor

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from headrace._core import keys
 from headrace._core.errors import FailedSample
 from headrace._core.own_draws import call_with_own_draws
-from headrace._core.seeds import Key, derive
+from headrace._core.seeds import Key, derive, seeded
 from headrace._core.stopwatch import CPU, DECODE, FETCH, TRANSFORM, Stopwatch
 
 T = TypeVar("T")
@@ -104,12 +106,13 @@ class SampleContext:
     So a loop that appends each sample to `loaded` needs one context, and never has to update it.
     """
 
-    __slots__ = ("batch", "first", "loaded")
+    __slots__ = ("batch", "chunk", "first", "loaded")
 
     def __init__(self, batch: BatchContext, first: int = 0, loaded: Sized = ()) -> None:
         self.batch = batch
         self.first = first
         self.loaded = loaded
+        self.chunk: Callable[[], np.random.Generator] | None = None  # as in `in_chunk`
 
     @property
     def slot(self) -> int:
@@ -129,19 +132,19 @@ class SampleContext:
         return function(*arguments)
 
     def numpy_generator(self) -> np.random.Generator:
-        return self._generator("numpy", np.random.default_rng)
+        return self.chunk() if self.chunk else self._generator("numpy", np.random.default_rng)
 
     def _torch_generator(self) -> torch.Generator:
         """Samples that are loaded in turn share one, which draws as a worker process would."""
         return self._generator("torch", _seeded_generator, shared=not self.batch.seeds_samples)
 
     def _generator(
-        self, name: str, seeded: Callable[[int], Generator], shared: bool = False
+        self, name: str, make: Callable[[int], Generator], shared: bool = False
     ) -> Generator:
         batch, place = self.batch, (-1 if shared else self.slot, name)
         if place not in batch.generators:
             key = batch.key, batch.number
-            batch.generators[place] = seeded(
+            batch.generators[place] = make(
                 derive(keys.batch(*key) if shared else keys.sample(*key, *place))
             )
         return cast(Generator, batch.generators[place])
@@ -153,6 +156,23 @@ def _seeded_generator(seed: int) -> torch.Generator:
 
 # This is the sample that the calling thread or asyncio task is loading, if any.
 current: ContextVar[SampleContext | None] = ContextVar("sample", default=None)
+
+
+@contextmanager
+def in_chunk(key: Key) -> Iterator[None]:
+    """For samples that a resume may read during a later batch. All their draws follow `key`."""
+    sample = current.get()
+    if sample is None or sample.batch.is_old:
+        with seeded(key):
+            yield
+        return
+    outer = sample.chunk
+    sample.chunk = cache(lambda: np.random.default_rng(derive((*key, "numpy"))))
+    try:
+        with seeded(key):
+            yield
+    finally:
+        sample.chunk = outer
 
 
 def sample_rng() -> np.random.Generator:

@@ -15,6 +15,7 @@ from headrace._engine.fetch import table
 from headrace._engine.pitfalls import Pitfalls
 from headrace._engine.workers.schedule import Rotation, Schedule, Ticket
 from headrace.samplers._ranks import find_ranks, has_process_group
+from headrace.samplers._resumable import ResumableSampler
 
 
 class TaskSource(Protocol):
@@ -84,6 +85,10 @@ class TorchOrder:
         self._pitfalls.begin(self._config)
         self._pitfalls.check_order(self._config)
         self._epoch += 1
+        own = getattr(self._sampler, "sampler", self._sampler)
+        self._looked_at = own if isinstance(own, ResumableSampler) else None
+        if self._looked_at is not None:
+            self._looked_at._begin_look()
         self._pulled = self.errors = 0
         pipe_seed = None
         if self._config.num_workers:
@@ -107,6 +112,8 @@ class TorchOrder:
         return Ticket(Task(self._pulled - 1, indices[:] if type(indices) is list else indices))
 
     def advance(self, ticket: Ticket) -> None:
+        if self._looked_at is not None and ticket.task.number:
+            self._confirm()
         if self._pitfalls.compares_workers and ticket.result:
             self._pitfalls.compare(ticket.worker, ticket.result)
 
@@ -114,7 +121,13 @@ class TorchOrder:
         return _nothing
 
     def end(self) -> None:
+        self._confirm()
         self._pitfalls.end()
+
+    def _confirm(self) -> None:
+        """The pass is no look, so a sampler of ours may take its next order after it."""
+        if self._looked_at is not None:
+            self._looked_at._is_looked_at, self._looked_at = False, None
 
     def _iterate(self) -> Iterator[Any]:
         is_table = table.is_table(self._config)

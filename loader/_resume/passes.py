@@ -1,5 +1,6 @@
 """What `iter()` gives on a `StatefulDataLoader`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -46,11 +47,24 @@ class Pass(torch_private.IteratorBase):
     def close(self) -> None:
         self._iterator.close()
 
+    @property
+    def _owed(self) -> int:
+        return lap.owed if (lap := self.bookmark.position.lap) else 0
+
     def _next_in_lap(self) -> Any:
         """Data that runs out starts again, in its next order."""
         bookmark, iterator = self.bookmark, self._iterator
+        if owed := self._owed:
+            warnings.warn(
+                f"Reaching epoch {bookmark.position.seen.epoch} reads {owed} batches first, which "
+                "may be slow. To go straight there, load a state.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         while not bookmark.position.seen.finished:
             try:
+                while self._owed:
+                    iterator.__next__()
                 return iterator.__next__()
             except StopIteration:
                 last = bookmark.settle()

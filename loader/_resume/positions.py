@@ -18,7 +18,13 @@ class Lap(NamedTuple):
     size: int
     epoch: int = 0
     batches: int = 0
+    # The batches to read and throw away first, where only that leads to the epoch.
+    owed: int = 0
     start: Position | None = None  # where it began; this is not saved
+
+    def advanced(self) -> Lap:
+        owes = self.owed > 0
+        return self._replace(batches=self.batches + (not owes), owed=self.owed - owes)
 
 
 class Seen(NamedTuple):

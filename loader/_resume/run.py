@@ -238,7 +238,7 @@ class Run:
     def _moved(self, position: Position, epoch: int) -> Position:
         if (lap := position.lap) is None:
             return position.moved_to(epoch)
-        if epoch == lap.epoch + 1 and (position.started or lap.batches):
+        if epoch == lap.epoch + 1 and (position.started or lap.batches) and not lap.owed:
             position = position.detached()._replace(lap=Lap(lap.size, epoch), errors=0)
         elif epoch == lap.epoch and lap.start:
             position = lap.start
@@ -252,10 +252,7 @@ class Run:
         try:
             order, done = divmod(total, len(self.sampler)) if total else (0, 0)
         except (TypeError, ZeroDivisionError):
-            raise ValueError(
-                f"with batches_per_epoch and data of unknown length, epoch {epoch} can be reached "
-                "only from the one before it, or by load_state_dict"
-            ) from None
+            return Position(lap=Lap(lap.size, epoch, batches, owed=total), restored=True)
         return Position(order, done, lap=Lap(lap.size, epoch, batches), restored=True)
 
     def _return_to(self, bookmark: Bookmark) -> None:

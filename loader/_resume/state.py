@@ -54,7 +54,7 @@ def save(config: Config, run: Run) -> dict[str, Any]:
         "turn": position.turn,
     }
     if position.lap:
-        state["order"] = position.epoch, position.batches, position.finished
+        state["order"] = position.epoch, position.batches, position.finished, position.lap.owed
     # Where all processes save under one name, any of them may supply each of the keys above.
     process, processes = find_ranks()
     part = _PART, state, run.seed_order is not None
@@ -104,10 +104,12 @@ def _position(state: Mapping[str, Any], config: Config, run: Run) -> Position:
         saved = "with" if "order" in state else "without"
         raise ValueError(f"the state does not fit: it was saved {saved} batches_per_epoch")
     if config.batches_per_epoch:
-        if not _row(_count, _count, _flag)(state["order"]):
+        if not _row(_count, _count, _flag, _count)(state["order"]):
             raise ValueError(f"the state is damaged: order is {reprlib.repr(state['order'])}")
-        lap = Lap(int(config.batches_per_epoch), state["epoch"], state["batches"])
-        state = {**state, **Seen(*state["order"])._asdict()}
+        lap = Lap(
+            int(config.batches_per_epoch), state["epoch"], state["batches"], state["order"][3]
+        )
+        state = {**state, **Seen(*state["order"][:3])._asdict()}
     sampler, history = config.index_sampler, state["history"]
     rank, world_size = find_ranks() if is_old else ranks_of(run, sampler)
     is_own = (state["rank"], state["world_size"]) == (rank, world_size) and "is_mixed" not in state

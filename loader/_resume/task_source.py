@@ -164,7 +164,9 @@ class SavedPosition:
             if place.saved:
                 changes |= {"sampler": place.saved, "history": None}
         if (lap := position.lap) and not (result.ended or result.is_blank):
-            changes["lap"] = lap._replace(batches=lap.batches + 1)
+            changes["lap"] = lap.advanced()
+            if lap.owed:  # Its errors were those of an earlier epoch.
+                changes["errors"] = 0
         batches = position.batches + (not result.ended)
         # This is one assignment, because a signal handler may ask for the state at any moment.
         self._bookmark.position = position._replace(

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from headrace._core import context, keys
 from headrace._core.errors import FailedSample
 from headrace._core.scoped import as_own_call
-from headrace._core.seeds import Key, seeded
+from headrace._core.seeds import Key
 
 from ._state import COUNT, Form, Place
 from ._stream import Reader, Reading, Split, Stream, this_worker
@@ -107,7 +107,7 @@ class Loaded(Stream[T]):
             """What is read again during a later batch must have the draws that it first had."""
             nonlocal before, used
             while pairs := list(islice(own, _CHUNK)):
-                with seeded((*key, self.order._position(before))):
+                with context.in_chunk((*key, self.order._position(before))):
                     samples = [*map(_load, pairs)]
                 for sample in samples[used:]:
                     used += 1

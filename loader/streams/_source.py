@@ -192,7 +192,7 @@ def _in_chunks(samples: Iterator[T], key: Key, size: int, first: int) -> Iterato
     for number in itertools.count(first):
         chunk: list[T] = []
         try:
-            with seeded((*key, number)):
+            with context.in_chunk((*key, number)):
                 while len(chunk) < size and (sample := next(samples, END)) is not END:
                     chunk.append(sample)
         except Exception:

@@ -12,7 +12,7 @@ from headrace import StatefulDataLoader, streams
 from headrace.samplers import ShardedSampler
 from support import assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore:Resuming reads")
+pytestmark = pytest.mark.filterwarnings("ignore:Resuming reads", "ignore:Reaching epoch")
 
 DATA = {
     "shuffled": lambda: {"dataset": Augmented(), "shuffle": True},
@@ -125,12 +125,15 @@ def test_a_break_leaves_the_rest_for_the_next_epoch():
     assert torch.cat([*islice(loader, 2), *loader]).tolist() == list(range(6))
 
 
-def test_a_far_epoch_is_worked_out_where_the_length_is_known():
-    (loader := make("shuffled", batches_per_epoch=3)).set_epoch(5)
-    assert_same(list(loader), endless("shuffled", {}, 18)[15:])
-    (loader := make("stream", batches_per_epoch=3)).set_epoch(5)
-    with pytest.raises(ValueError, match="epoch 5 can be reached only from the one before it"):
-        iter(loader)
+@WORKERS
+@pytest.mark.parametrize("name", ["shuffled", "stream", "our stream"])
+def test_a_far_epoch_is_reached(name, workers):
+    with make(name, workers, batches_per_epoch=3) as loader:
+        loader.set_epoch(5)
+        state = through_torch(loader.state_dict())
+        assert_same([*loader, *loader], expected := endless(name, workers, 21)[15:])
+        loader.load_state_dict(state)
+        assert_same([*loader, *loader], expected)
 
 
 def test_ranks_with_unequal_shares_get_equal_epochs():

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from format_2 import LOADERS
+from format_3 import LOADERS as OF_FORMAT_3
 from long_run_datasets import Windows, indices
 from released import LOADERS as OF_FORMAT_1
 
@@ -22,14 +23,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:Resuming reads", "ignore:torch.d
 
 def stored(version, name):
     state, rest = torch.load(STATES / f"version-{version}-{name}.pt", weights_only=True)
-    assert (state["version"], len(rest)) == (version, 2)
+    assert state["version"] == version and (len(rest) == 2 or (version > 2 and rest))
     return state, rest
 
 
-@pytest.mark.parametrize("name", LOADERS)
-def test_format_2_resumes_to_the_same_batches(name):
-    state, rest = stored(2, name)
-    with LOADERS[name]() as loader:
+@pytest.mark.parametrize(
+    ("version", "name"), [*((2, name) for name in LOADERS), *((3, name) for name in OF_FORMAT_3)]
+)
+def test_a_state_resumes_to_the_same_batches(version, name):
+    state, rest = stored(version, name)
+    with OF_FORMAT_3[name]() as loader:
         loader.load_state_dict(state)
         assert_same(loader.state_dict(), state)
         assert_same(list(loader), rest)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from headrace import DataLoader
 from headrace.samplers import LengthGroupedBatchSampler, ShardedSampler, ShuffleSampler
 
 
@@ -131,3 +132,13 @@ def test_a_whole_pass_takes_the_next_order_until_an_epoch_is_named(make):
     assert [list(sampler) for _ in range(3)] == [order(epoch) for epoch in range(3)]
     sampler.set_epoch(1)
     assert list(sampler) == list(sampler) == order(1) != order(2)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_look_that_prefetches_the_whole_epoch_takes_no_order(persistent):
+    calm, sampler = ShardedSampler(16, 2, 0), ShardedSampler(16, 2, 0)
+    options = {"num_workers": 2, "persistent_workers": persistent, "collate_fn": list}
+    with DataLoader(range(16), 2, sampler=sampler, **options) as loader:
+        for _ in range(3):
+            next(iter(loader))
+            assert [index for batch in loader for index in batch] == list(calm)

@@ -23,6 +23,7 @@ SAMPLERS = {
     "unpadded": lambda: TokenBudgetBatchSampler(LENGTHS, 4096, seed=7, padded=False),
     "unpadded, resized": lambda: TokenBudgetBatchSampler(LENGTHS, 8192, seed=7, padded=False),
     "grouped, resized": lambda: LengthGroupedBatchSampler(LENGTHS, 8, seed=7),
+    "blocks": lambda: ShardedSampler(30_000, 2, 1, seed=7, block=64, window=4),
 }
 
 
@@ -31,8 +32,9 @@ def checksum(sampler):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_states_of_release_0_2_0_resume_to_the_same_order(name):
-    stored = json.loads((STATES / "states-0.2.0.json").read_text())[name]
+def test_stored_states_resume_to_the_same_order(name):
+    file = STATES / ("blocks.json" if name == "blocks" else "states-0.2.0.json")
+    stored = json.loads(file.read_text())[name]
     sampler = SAMPLERS[name]()
     sampler.load_state_dict(stored["state"])
     assert json.loads(json.dumps(sampler.state_dict())) == stored["state"]

@@ -208,3 +208,13 @@ def test_states_of_release_0_2_0_resume_to_the_same_order(on_end):
     assert checksum(stream) == stored["next epoch"]
     stream.set_epoch(5)
     assert stream.state_dict()["version"] == 2
+
+
+@pytest.mark.parametrize("on_end", ["drop", "stop", "restart", "cycle"])
+def test_states_of_format_2_resume_to_the_same_order(on_end):
+    stored = json.loads((Path(__file__).parent / "states/version-2.json").read_text())[on_end]
+    (stream := released(on_end)).load_state_dict(stored["state"])
+    assert through_json(stream.state_dict()) == stored["state"]
+    assert checksum(stream) == stored["rest"]
+    stream.set_epoch(4)
+    assert checksum(stream) == stored["next epoch"]
