@@ -53,7 +53,7 @@ def transform_field(
     sample = replace_field(sample, field, open_image(value))
     for step in steps_of(transform):
         if isinstance(step, v2.Transform):
-            sample = step(sample)
+            sample = _jointly(step, sample, field)
         elif _may_move(step):
             raise TypeError(
                 f"{name_of(step)} takes only the image, so the sample's {' and '.join(targets)} "
@@ -62,6 +62,22 @@ def transform_field(
         else:
             sample = replace_field(sample, field, step(sample[field]))
     return replace_field(sample, field, as_tensor(sample[field]))
+
+
+def _jointly(step: v2.Transform, sample: Any, field: int | str) -> Any:
+    """v2 takes a plain tensor for the image only if it is the first, and no other is marked."""
+    image, marked = sample[field], (tv_tensors.Image, tv_tensors.Video)
+    plain = [each for each in find(sample, torch.Tensor) if _is_plain(each)]
+    if not _is_plain(image) or (plain[0] is image and not find(sample, marked)):
+        return step(sample)
+    sample = step(replace_field(sample, field, tv_tensors.Image(image)))
+    if isinstance(image := sample[field], tv_tensors.Image):
+        return replace_field(sample, field, image.as_subclass(torch.Tensor))
+    return sample
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, tv_tensors.TVTensor)
 
 
 def as_tensor(value: Any) -> Any:

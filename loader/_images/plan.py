@@ -14,7 +14,7 @@ import torch
 
 from headrace._core.messages import Line
 from headrace._images.codecs.files import File
-from headrace._images.kernels import geometry, tensors
+from headrace._images.kernels import geometry, tensors, tone
 from headrace._images.kernels.kernel import Kernel
 from headrace._images.pixels import Box, Shape, Size
 from headrace._images.program import Op, Origin, Program
@@ -27,6 +27,7 @@ _SMALL_PIXELS = 64 * 64
 _MOST_EXCESS = 4
 # On the CPU a group has about this size, so that it stays in the cache from call to call.
 _CPU_GROUP_BYTES = 2**20
+_MAGNIFYING = tone.autocontrast, tone.equalize, tone.look_up
 # The order of `explain()`'s lines.
 DECODED, ALONE, BY_GROUP, EARLY = range(4)
 
@@ -53,6 +54,8 @@ class Read(NamedTuple):
     file: File
     window: Box
     resizes: Sequence[Resize]
+    # Whether a later step would magnify a difference in rounding.
+    is_delicate: bool = False
 
 
 class Call(NamedTuple):
@@ -174,7 +177,8 @@ def _read(program: Program) -> tuple[Read, Shape, list[Op]] | None:
     limit = max(_SMALL_PIXELS, _MOST_EXCESS * program.shape[1] * program.shape[2])
     if kept[2] * kept[3] > limit or not all(op.kernel.run for op in ops):
         return None
-    return Read(file, window, resizes), (program.source.shape[0], kept[2], kept[3]), ops
+    read = Read(file, window, resizes, any(op.kernel in _MAGNIFYING for op in ops))
+    return read, (program.source.shape[0], kept[2], kept[3]), ops
 
 
 def _schedule(lists: Sequence[Sequence[Op]]) -> list[Call]:

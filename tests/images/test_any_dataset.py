@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import random
 import threading
 
 import image_files as files
@@ -22,7 +23,7 @@ from headrace import DataLoader, ImageDecoder
 from headrace._images import resizing
 from headrace._images.codecs.windows import WindowDecoder
 from headrace._images.run.cpu import Renderer
-from support import assert_same, needs_cuda
+from support import assert_same, needs_cuda, run_python
 
 pytestmark = [files.dali_must_work, pytest.mark.filterwarnings("ignore:decode found nothing")]
 devices = pytest.mark.parametrize("device", [None, pytest.param("cuda", marks=needs_cuda)])
@@ -443,3 +444,61 @@ def test_hooked_transforms_can_still_be_scripted_and_compiled():
     assert_same(torch.jit.script(steps)(image), steps(image))
     compiled = torch.compile(lambda x: v1.RandomErasing(0)(steps[0](x)), backend="eager")
     assert_same(compiled(image), steps[0](image))
+
+
+COMPILED_FIRST = """
+import torch, headrace
+from torchvision.transforms import functional, v2
+
+def model(x):
+    return v2.functional.normalize(functional.resize(x, [4, 4]), [0.5], [0.5])
+
+for _ in range(2):
+    torch.compile(model, fullgraph=True, backend="eager")(torch.rand(1, 8, 8))
+    headrace.DataLoader([0], decode=True)
+"""
+
+
+def test_a_model_that_was_compiled_before_the_hooks_stays_one_graph(tmp_path):
+    (script := tmp_path / "script.py").write_text(COMPILED_FIRST)
+    assert run_python(script).returncode == 0
+
+
+def test_a_dataset_may_compile_its_transform():
+    steps = v2.Compose([v2.Resize((8, 8)), v2.ToDtype(torch.float32, scale=True)])
+    compiled = torch.compile(steps, backend="eager")
+    dataset = Files(JPEGS[:2], lambda file: compiled(v2.functional.to_image(files.open_rgb(file))))
+    assert_like(epoch(DataLoader(dataset, 2, decode=True)), epoch(data.DataLoader(dataset, 2)))
+
+
+def test_a_look_under_inference_mode_leaves_an_ordinary_tensor():
+    def load(file):
+        image = recipe()(files.open_rgb(file))
+        with torch.inference_mode():
+            image.mean()
+        return image.mul_(0.5)
+
+    dataset = Files(JPEGS, load)
+    assert_like(epoch(DataLoader(dataset, 3, decode=True)), epoch(data.DataLoader(dataset, 3)))
+
+
+def test_the_stage_keeps_a_list_of_indices_as_it_was():
+    def collate(samples):
+        images, order = data.default_collate(samples)[0], list(range(len(samples)))
+        first = images[order]
+        random.Random(0).shuffle(order)
+        return [first, images[order]]
+
+    ours = DataLoader(
+        Files(JPEGS), 6, collate_fn=collate, decode=ImageDecoder(recipe(), backend="dali")
+    )
+    theirs = data.DataLoader(files.with_pillow(JPEGS, recipe()), 6, collate_fn=collate)
+    assert_like(epoch(ours), epoch(theirs))
+
+
+@pytest.mark.parametrize("step", [ImageOps.autocontrast, ImageOps.equalize])
+def test_a_dark_image_that_is_stretched_stays_close_in_the_stage(step):
+    dark = [files.encode(files.open_rgb(file).point(lambda level: level // 16)) for file in JPEGS]
+    steps = v1.Compose([v1.Resize((40, 40)), step, v1.ToTensor()])
+    ours = DataLoader(Files(dark), 6, decode=ImageDecoder(steps, backend="dali"))
+    assert_like(epoch(ours), epoch(data.DataLoader(files.with_pillow(dark, steps), 6)), 2.5)

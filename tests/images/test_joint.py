@@ -88,6 +88,14 @@ def test_what_lies_beside_a_field_moves_with_it(name):
     assert_like(epoch(loader), theirs)
 
 
+def test_a_tensor_in_front_of_the_field_is_not_taken_for_the_image():
+    steps = [v2.RandomHorizontalFlip(1), v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
+    rows = [{"label": torch.tensor(7), "image": file, **TARGETS[file]} for file in JPEGS[:1]]
+    (batch,) = DataLoader(rows, decode=ImageDecoder(v2.Compose(steps), field="image"))
+    assert_like(batch["label"], torch.tensor([7]))
+    assert_like(batch["image"][0], v2.Compose(steps)(files.open_rgb(JPEGS[0])))
+
+
 def test_a_step_that_would_leave_them_behind_is_refused():
     rows = [(file, TARGETS[file]) for file in JPEGS]
     with pytest.raises(TypeError, match=r"CenterCrop takes only the image.*BoundingBoxes and Mask"):

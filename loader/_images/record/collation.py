@@ -102,7 +102,7 @@ class Tape:
             result = getattr(Tensor, method)(*shapes, **named)
         except (RuntimeError, TypeError, IndexError):  # The values decide, or torch will say why.
             return NotImplemented
-        self.steps.append(Step(method, tuple(arguments), keywords))
+        self.steps.append(Step(method, _copied(tuple(arguments)), _copied(keywords)))
         self._shapes.append(result)
         self._report.lines[BY_GROUP, f"{method} in collate_fn: stage"] += len(self.columns[-1])
         if in_place:
@@ -143,6 +143,13 @@ def in_memory(tensor: Any) -> Program | None:
 
 def _is_ordinary(value: Any) -> bool:
     return type(value) is Tensor and value.is_cpu and is_dense(value) and not value.requires_grad
+
+
+def _copied(value: Any) -> Any:
+    """A list of indices may be shuffled again before the step is run."""
+    if type(value) is dict:
+        return {name: _copied(each) for name, each in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _is_plain(value: object) -> bool:

@@ -10,13 +10,11 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 Function = Callable[..., Any]
 # The functions that are not as we know them. They run as they are, which is right but slower.
 unhooked: list[str] = []
-
-
-def _trampoline(*arguments: Any, _hook: Function, **keywords: Any) -> Any:
-    return _hook(arguments, keywords)
 
 
 def hook(owner: Any, name: str, takes: type | tuple[type, ...], instead: Function) -> None:
@@ -34,25 +32,27 @@ def hook(owner: Any, name: str, takes: type | tuple[type, ...], instead: Functio
     functools.update_wrapper(real, function)
     del vars(real)["__wrapped__"]
     real.__kwdefaults__ = function.__kwdefaults__
-    parameters = [*inspect.signature(real).parameters.values()]
-    defaults = {each.name: each.default for each in parameters}
-    # For each number of positional arguments, the parameters that are left.
-    left = [dict([*defaults.items()][given:]) for given in range(len(defaults) + 1)]
-    values = [(*each.values(),) for each in left]
+    code = real.__code__
+    count, known = code.co_argcount, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    named = known[count:]
 
-    def answer(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if 0 < (given := len(arguments)) < len(left) and isinstance(arguments[0], takes):
-            rest = (*(left[given] | keywords).values(),) if keywords else values[given]
-            if not keywords or len(rest) == len(values[given]):
-                result = instead(real, *arguments + rest)
-                if result is not None:
-                    return None if result is DONE else result
-        return real(*arguments, **keywords)
+    def answer(*arguments: Any) -> Any:
+        if isinstance(arguments[0], takes) and not is_dynamo_compiling():
+            result = instead(real, *arguments)
+            if result is not None:
+                return None if result is DONE else result
+        if not named:
+            return real(*arguments)
+        return real(*arguments[:count], **dict(zip(named, arguments[count:], strict=True)))
 
     # With these two, `inspect` and TorchScript see the function as it was.
     vars(function).update(__wrapped__=real, __prepare_scriptable__=lambda: real)
-    function.__kwdefaults__ = {**(real.__kwdefaults__ or {}), "_hook": answer}
-    function.__code__ = _trampoline.__code__.replace(co_name=name)
+    # The new code has the same parameters, since `torch.compile` may have noted them already.
+    declared = ", ".join([*known[:count], *(["*", *named] if named else [])])
+    function.__globals__[own := f"_headrace_{function.__qualname__.replace('.', '_')}"] = answer
+    source = f"def {name}({declared}): return {own}({', '.join(known)})"
+    exec(compile(source, "<headrace hook>", "exec"), made := dict[str, Any]())
+    function.__code__ = made[name].__code__
 
 
 # What `instead` returns to answer with None.

@@ -11,6 +11,8 @@ from contextvars import Context, ContextVar
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
+
 from headrace._core import context
 from headrace._core.context import BatchContext
 from headrace._core.messages import show
@@ -203,6 +205,7 @@ def look(cells: Sequence[Cell]) -> None:
         Context().run(fill, waiting, Renderer(uses_dali=False, threads=1), Report())
 
 
+@torch.inference_mode(False)  # The caller's mode need not be that in which the tensors were made.
 def fill(cells: Iterable[Cell], renderer: Renderer, report: Report) -> None:
     """Give their pixels to those that have none, by the libraries' own calls."""
     waiting = [*{cell.root: program for cell in cells if (program := cell.root.own)}.items()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,13 @@ from headrace._images.record import recording
 from headrace._images.record.hooks import Alike
 from headrace._images.record.recording import Cell, Recording
 from headrace.collate._walk import find, replace
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _never_compiled(function: F) -> F:
+    """A dataset's compiled transform must not trace the recording."""
+    return cast(F, torch.compiler.disable(function))
 
 
 def _functions(properties: str, methods: str) -> set[object]:
@@ -50,6 +57,7 @@ class DeferredTensor(Tensor, metaclass=_AlikeTensor):  # type: ignore[metaclass]
     _cell: Cell
     _can_swap: bool
 
+    @_never_compiled
     def as_subclass(self, cls: type[Any]) -> Any:  # Torch offers no hook for this one.
         kind = _STAND_INS.get(cls)
         if kind and (current := recording.deferring()) and self._cell.is_deferred:
@@ -57,6 +65,7 @@ class DeferredTensor(Tensor, metaclass=_AlikeTensor):  # type: ignore[metaclass]
         return real(self).as_subclass(getattr(cls, "_plain", cls))
 
     @classmethod
+    @_never_compiled
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -110,6 +119,7 @@ _STAND_INS: dict[type, type[DeferredTensor]] = {
 }
 
 
+@_never_compiled
 def with_cell(
     current: Recording,
     cell: Cell,

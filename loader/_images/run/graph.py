@@ -58,7 +58,7 @@ class Geometry(NamedTuple):
 
 
 def _is_lean(read: Read) -> bool:
-    if len(read.resizes) != 1:
+    if len(read.resizes) != 1 or read.is_delicate:
         return False
     return read.resizes[0].mode == "bilinear" and min(read.resizes[0].kept[2:]) >= _LEAST_LEAN_SIDE
 
