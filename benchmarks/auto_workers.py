@@ -24,7 +24,7 @@ SETTLING_SECONDS = 6
 
 
 class Case(NamedTuple):
-    dataset: Costs
+    dataset: Costs | range
     counts: list[int]
     step: float = 0.0  # The training step sleeps this long, as if a GPU worked.
 
@@ -34,6 +34,7 @@ CASES = {
     "waits": Case(Costs(4096, wait=0.008), [16, 32, 64]),
     "both": Case(Costs(1024, cpu=0.001, wait=0.003), [2, 4, 8, 12, 16, 32]),
     "free": Case(Costs(2**15), [0, 1, 2, 4]),
+    "in-memory": Case(range(2**15), [0, 1, 2]),
     "step-computes": Case(Costs(256, cpu=0.001), [0, 1, 2], step=0.02),
     "step-waits": Case(Costs(512, wait=0.008), [2, 3, 4, 5, 6], step=0.02),
 }

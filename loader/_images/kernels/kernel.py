@@ -44,7 +44,7 @@ def kernel(**traits: bool) -> Callable[[Callable[..., Tensor]], Kernel]:
 
 def per_image(values: Tensor, dtype: torch.dtype) -> Tensor:
     """One value for each image, or one for each of its channels, shaped to broadcast."""
-    return values.to(dtype).view(len(values), -1, 1, 1)
+    return values.to(dtype).view(values.shape[0], -1, 1, 1)
 
 
 @functools.cache
