@@ -1,7 +1,6 @@
 """What runs in a worker process."""
 
 import faulthandler
-import gc
 import pickle
 import signal
 import socket
@@ -19,6 +18,7 @@ from headrace._engine.transport import codec, memory
 from headrace._engine.transport.arena import Arena
 from headrace._engine.transport.channel import WorkerEnd
 from headrace._engine.workers import lifeline
+from headrace._engine.workers.launch import leave_inherited_garbage
 from headrace._engine.workers.worker import Worker
 
 # This signal asks a worker for its stack. A process that has no handler for it yet ignores it.
@@ -38,8 +38,7 @@ def main(
     Tasks and results go through `connection`. `life` is the worker's end of its lifeline, and
     `stacks` is where it writes its traceback when it is asked for one.
     """
-    # Collecting what a fork inherited would copy its pages and run the trainer's finalizers.
-    gc.freeze()
+    leave_inherited_garbage()
     lifeline.hold(life)
     _set_signals(stacks)
     torch.set_num_threads(1)

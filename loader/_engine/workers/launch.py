@@ -1,5 +1,6 @@
 """Starts a worker process so that Ctrl-C reaches the trainer, and only the trainer."""
 
+import gc
 import signal
 import threading
 from concurrent.futures import Future
@@ -9,6 +10,17 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 
 from headrace._engine.workers import lifeline
+
+# Its value in a forked worker says whether the collector was paused for that fork.
+_has_paused_collector = False
+
+
+def leave_inherited_garbage() -> None:
+    """A worker calls this first. Collecting what it inherited would copy the trainer's pages, and
+    hang in any finalizer that waits for one of the trainer's threads, as PyAV's does."""
+    gc.freeze()
+    if _has_paused_collector:
+        gc.enable()
 
 
 def launch(process: BaseProcess, start_method: str | None, life: Connection) -> None:
@@ -27,18 +39,24 @@ def _fork(process: BaseProcess, life: Connection) -> None:
 
     A mask does not do that: another thread takes the signal, and this one still runs the handler.
     """
+    global _has_paused_collector
+    collects = gc.isenabled()
     is_main = threading.current_thread() is threading.main_thread()
     found = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     handlers = {number: each for number, each in found.items() if is_main and callable(each)}
     held: dict[int, FrameType | None] = {}
 
     def restore() -> None:
+        if collects:
+            gc.enable()
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
     try:
         for number in handlers:
             signal.signal(number, held.__setitem__)
+        _has_paused_collector = collects
+        gc.disable()  # The worker runs Python code before it can freeze what it has inherited.
         _start_masked(process, life)
         restore()
     except BaseException:  # Unlike `finally`, this also covers an interrupt of the line above.

@@ -1,6 +1,7 @@
 """However a loader is left, no process, thread or shared memory stays behind."""
 
 import gc
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -203,3 +204,31 @@ def test_a_built_loader_starts_late_and_reuses_its_pool(worker_type):
         assert list(loader) == places
         assert len({thread for _, thread in places} - {threading.get_native_id()}) == 2
         assert all((pid == os.getpid()) == (worker_type == "thread") for pid, _ in places)
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_fork_never_collects_the_trainers_garbage(collects):
+    class Cycle:
+        def __del__(self):
+            finalized.append(os.getpid())
+
+    def drop_it_and_allocate(_):
+        held.clear()
+        return [[] for _ in range(50 * gc.get_threshold()[0])]
+
+    def load(*_):
+        gc.collect()
+        return len(finalized), gc.isenabled()
+
+    finalized, held = [], []
+    multiprocessing.util.register_after_fork(load, drop_it_and_allocate)
+    loader = DataLoader([0], None, num_workers=1, transform=load, multiprocessing_context="fork")
+    gc.collect()
+    held.append(Cycle())
+    held[0].itself = held[0]
+    (gc.enable if collects else gc.disable)()
+    try:
+        assert list(loader) == [[0, collects]]
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
