@@ -59,6 +59,8 @@ class Startup(NamedTuple):
     world_size: int
     # Called in each worker process before it touches the dataset.
     setup: Callable[[], None] | None = None
+    # In place of a dead worker, it loads one batch at a time, so that a death has one suspect.
+    is_replacement: bool = False
 
 
 class Begin(NamedTuple):

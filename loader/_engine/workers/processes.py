@@ -135,7 +135,7 @@ class ProcessWorkers:
             dead.close(0.0)
         config = self._config()
         assert config is not None
-        arguments = config, worker, self._startup
+        arguments = config, worker, self._startup._replace(is_replacement=dead is not None)
         process = _Process(self._context, arguments, self._stack_pipe[1], Leases(self._buffers))
         self._processes[worker] = process  # If it started first, an interrupt could lose it.
         process.start()

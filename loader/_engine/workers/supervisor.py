@@ -64,7 +64,9 @@ class Supervisor:
         cause = self._describe_death(worker, death)
         held = self._pool.awaited().get(worker, [])
         given_up = {}
-        for ticket in held[:1] if self._pool.pins_tickets else held:
+        # A worker may load several batches at once, but its replacement does not.
+        was_alone = self._pool.pins_tickets and any(ticket.deaths for ticket in held)
+        for ticket in held[:1] if was_alone else held:
             ticket.deaths += 1
             if ticket.deaths >= _MOST_DEATHS:
                 samples = self._describe_samples([ticket])

@@ -26,6 +26,7 @@ class Worker:
     def __init__(
         self, config: Config, number: int, startup: Startup, allocate: Allocator | None = None
     ) -> None:
+        self._is_replacement = startup.is_replacement
         """Runs `worker_init_fn`. If that fails, so does every batch of this worker."""
         self._config = config
         self.where = f"in DataLoader worker {'thread' if config.threaded else 'process'} {number}"
@@ -48,7 +49,7 @@ class Worker:
     def serve(self, receive: Receive, reply: Callable[[Result], None]) -> None:
         """Answer tasks until `receive` gives None or `stop` is called."""
         steps, intake = self._steps(receive), None
-        if self._fetcher and self._fetcher.overlaps:
+        if self._fetcher and self._fetcher.overlaps and not self._is_replacement:
             steps, intake = _ahead(steps)
         watch = self._watch
         try:
